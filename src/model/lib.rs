@@ -27,8 +27,9 @@ pub mod slot;
 pub mod stored;
 pub mod syntax;
 mod units;
+pub mod wal;
 
 #[cfg(test)]
 mod testing;
 
-pub use units::{Lsn, Name, Timeline, Timestamp, Xid};
+pub use units::{Lsn, Moment, Name, Timeline, Timestamp, Xid};

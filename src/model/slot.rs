@@ -108,6 +108,37 @@ impl SlotState {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Persistency {
+    Persistent,
+    /// Still being made: dropped if its maker lets go of it.
+    Ephemeral,
+    Temporary,
+}
+
+/// One read of a slot in the server's shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Slot {
+    /// Its place in the server's array.
+    pub index: usize,
+    pub state: SlotState,
+    pub persistency: Persistency,
+    /// The process that has acquired it.
+    pub active_pid: Option<i32>,
+    /// The server's flag, on 17 and later, for a slot that its own sync may change and drop.
+    pub synced: bool,
+    /// The horizon that is in force, and that replay checks for conflicts.
+    pub effective_catalog_xmin: Xid,
+    /// The horizon for rows of user tables, which a standby's feedback sets.
+    pub xmin: Xid,
+}
+
+impl Slot {
+    pub fn name(&self) -> Name {
+        self.state.name
+    }
+}
+
 /// What `enable_failover` or `disable_failover` last said of a slot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mark {

@@ -116,6 +116,26 @@ impl Timestamp {
     }
 }
 
+/// Microseconds on a clock that never goes back, and that all processes of a node share. Every wait is
+/// timed on it: the wall clock can be set back.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Moment(pub u64);
+
+impl Moment {
+    /// The time from `earlier` to here; zero if it is not earlier.
+    pub fn since(self, earlier: Moment) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl std::ops::Add<Duration> for Moment {
+    type Output = Moment;
+
+    fn add(self, later: Duration) -> Moment {
+        Moment(self.0.saturating_add(later.as_micros().try_into().unwrap_or(u64::MAX)))
+    }
+}
+
 /// A value of the server's `name` type: up to 63 bytes in any encoding, padded with zeros.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name([u8; Name::LIMIT + 1]);
