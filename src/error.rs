@@ -10,7 +10,7 @@ use slotguard_model::reason::Reason;
 use slotguard_model::slot::Invalidation;
 use slotguard_model::{Lsn, Name};
 
-use crate::pg::log::Message;
+use crate::pg::log::{self, Message};
 
 /// A failure that the worker reports, and tries again after.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,6 +38,17 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
+}
+
+impl From<log::Error> for Fault {
+    fn from(error: log::Error) -> Fault {
+        Fault::new(error)
+    }
+}
+
+/// Runs `work` in the worker, and turns a server error into a fault.
+pub fn catch<T>(work: impl FnOnce() -> Result<T, Fault>) -> Result<T, Fault> {
+    log::catch(work)
 }
 
 impl From<Fault> for Reason {

@@ -1,32 +1,33 @@
 //! The `slotguard.*` settings.
 
 use std::cell::{Cell, RefCell};
-use std::ffi::{CStr, c_char};
+use std::ffi::CStr;
 use std::path::Path;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 use std::time::Duration;
 
+use pgrx::guc::{GucSetting, PostgresGucEnum};
 use slotguard_model::barrier::Barrier;
 use slotguard_model::filter::Filter;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::ANCHOR;
 
-use crate::pg::guc::{self, Label, Text};
+use crate::pg::guc::{self, Label, Switch, Text, TextValue};
 use crate::pg::log::Message;
 use crate::pg::server;
 
-static ENABLED: AtomicBool = AtomicBool::new(true);
-static BARRIER_TIMEOUT: AtomicI32 = AtomicI32::new(0);
-static ON_DIVERGENCE: AtomicI32 = AtomicI32::new(ERROR);
-static TWO_PHASE_GUARD: AtomicI32 = AtomicI32::new(AUTO);
+static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
+static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
+static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
+static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
-const ERROR: i32 = 0;
-const WARNING: i32 = 1;
-const OFF: i32 = 0;
-const ON: i32 = 1;
-const AUTO: i32 = 2;
+#[derive(Clone, Copy, PartialEq, Eq, PostgresGucEnum)]
+enum OnDivergence {
+    #[name = c"error"]
+    Error,
+    #[name = c"warning"]
+    Warning,
+}
 
 struct Slots;
 
@@ -34,8 +35,8 @@ impl Text for Slots {
     const DEFAULT: &'static CStr = c"%";
     const HINT: &'static str = "Write a list such as 'cdc_%, name:orders, plugin:wal2json'.";
 
-    fn storage() -> &'static AtomicPtr<c_char> {
-        static VALUE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
+    fn storage() -> &'static TextValue {
+        static VALUE: TextValue = TextValue::unset();
         &VALUE
     }
 
@@ -50,8 +51,8 @@ impl Text for Standbys {
     const DEFAULT: &'static CStr = c"";
     const HINT: &'static str = "Write 'ANY 1 (a, b)', 'FIRST 1 (a, b)', 'a, b' or 'SYNCHRONOUS'. A name such as \"node-1\" needs double quotes.";
 
-    fn storage() -> &'static AtomicPtr<c_char> {
-        static VALUE: AtomicPtr<c_char> = AtomicPtr::new(std::ptr::null_mut());
+    fn storage() -> &'static TextValue {
+        static VALUE: TextValue = TextValue::unset();
         &VALUE
     }
 
@@ -61,6 +62,7 @@ impl Text for Standbys {
 }
 
 pub fn define() {
+    guc::on_assign(changed);
     let label = |name, summary, description| Label { name, summary, description };
     guc::define_bool(
         label(
@@ -95,7 +97,6 @@ pub fn define() {
             c"With error it is refused. With warning it is let in, and misses transactions up to its old position.",
         ),
         &ON_DIVERGENCE,
-        &[(c"error", ERROR), (c"warning", WARNING)],
     );
     guc::define_choice(
         label(
@@ -104,7 +105,6 @@ pub fn define() {
             c"auto means on for PostgreSQL 17 alone.",
         ),
         &TWO_PHASE_GUARD,
-        &[(c"auto", AUTO), (c"on", ON), (c"off", OFF), (c"true", ON), (c"false", OFF), (c"yes", ON), (c"no", OFF), (c"1", ON), (c"0", OFF)],
     );
     guc::reserve_prefix(c"slotguard");
 }
@@ -142,7 +142,7 @@ fn parsed<T>(part: impl FnOnce(&Parsed) -> T) -> T {
 }
 
 pub fn enabled() -> bool {
-    ENABLED.load(Relaxed)
+    ENABLED.get()
 }
 
 pub fn filter() -> Rc<Filter> {
@@ -154,18 +154,18 @@ pub fn barrier() -> Rc<Barrier> {
 }
 
 pub fn barrier_timeout() -> Option<Duration> {
-    Some(Duration::from_millis(BARRIER_TIMEOUT.load(Relaxed) as u64)).filter(|timeout| !timeout.is_zero())
+    Some(Duration::from_millis(BARRIER_TIMEOUT.get() as u64)).filter(|timeout| !timeout.is_zero())
 }
 
 pub fn refuses_divergence() -> bool {
-    ON_DIVERGENCE.load(Relaxed) == ERROR
+    ON_DIVERGENCE.get() == OnDivergence::Error
 }
 
 /// 17 alone has a slot sync that does not carry two_phase_at.
 pub fn two_phase_guard() -> bool {
-    match TWO_PHASE_GUARD.load(Relaxed) {
-        AUTO => server::MAJOR == 17,
-        choice => choice == ON,
+    match TWO_PHASE_GUARD.get() {
+        Switch::Auto => server::MAJOR == 17,
+        choice => choice == Switch::On,
     }
 }
 

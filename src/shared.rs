@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Deref;
 use std::path::Path;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 
 use slotguard_model::quorum::Peer;
 use slotguard_model::slot::SlotState;
@@ -26,8 +26,9 @@ pub struct Shared {
     pub seats: &'static [Seat],
     /// Broadcast when the worker has answered, and when a standby has flushed.
     pub progress: Signal,
-    /// Held by whoever writes a tag. Taken before the server's slot locks.
-    pub tag_lock: Lock,
+    /// Whoever writes a slot's tag holds the lock that the slot's place picks. It is taken before the
+    /// server's slot locks.
+    pub tag_locks: Vec<Lock>,
     pub senders: Locked<Option<Sender>>,
     /// An encoded `Board`, as of the worker's last answer.
     pub board: Locked<u8>,
@@ -54,7 +55,7 @@ impl Shared {
             core: arena.atomics(1),
             seats: arena.atomics(slots::limit()),
             progress: arena.signal(),
-            tag_lock: arena.lock(),
+            tag_locks: arena.locks(32),
             // Half are for standbys that have disconnected.
             senders: arena.locked(2 * server::max_wal_senders()),
             board: arena.locked((slots::limit() + 1024) * BOARD_BYTES_PER_SLOT),
@@ -80,59 +81,63 @@ impl Deref for Shared {
     }
 }
 
-#[derive(Default)]
-pub struct Core {
-    pub worker: Worker,
-    pub replay: Replay,
-    pub barrier: Barrier,
-    pub stats: Stats,
-    /// Recovery is over, the slots are up to their last record, and the pin is in place.
-    pub taken_over: AtomicBool,
-    /// When somebody first waited for that.
-    pub first_waited: AtomicTime,
-    /// Grows when a consumer that is decoding must decide anew whether its slot is guarded.
-    pub epoch: AtomicU64,
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct Core {
+        pub worker: Worker,
+        pub replay: Replay,
+        pub barrier: Barrier,
+        pub stats: Stats,
+        /// Recovery is over, the slots are up to their last record, and the pin is in place.
+        pub taken_over: AtomicBool,
+        /// When somebody first waited for that.
+        pub first_waited: AtomicTime,
+        /// Grows when a consumer that is decoding must decide anew whether its slot is guarded.
+        pub epoch: AtomicU64,
+    }
 }
 
-#[derive(Default)]
-pub struct Worker {
-    /// Zero while there is none.
-    pub pid: AtomicI32,
-    pub doorbell: Doorbell,
-    /// The worker has been told of a change, and has not looked yet.
-    pub nudged: AtomicBool,
-    /// One of those changes is more than a position.
-    pub hurried: AtomicBool,
-    /// Tickets: a pass that began after ticket `answered` was drawn has ended.
-    pub asked: AtomicU64,
-    pub answered: AtomicU64,
-    pub wants_whole: AtomicBool,
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct Worker {
+        /// Zero while there is none.
+        pub pid: AtomicI32,
+        pub doorbell: Doorbell,
+        /// The worker has been told of a change, and has not looked yet.
+        pub nudged: AtomicBool,
+        /// One of those changes is more than a position.
+        pub hurried: AtomicBool,
+        /// Tickets: a pass that began after ticket `answered` was drawn has ended.
+        pub asked: AtomicU64,
+        pub answered: AtomicU64,
+        pub wants_whole: AtomicBool,
+    }
 }
 
-/// From the startup process to the follower, and back.
-#[derive(Default)]
-pub struct Replay {
-    pub is_standby: AtomicBool,
-    /// This start began as a standby or a restore, and so ends in a promotion.
-    pub is_archive_recovery: AtomicBool,
-    pub target_timeline: AtomicU32,
-    /// Of the records that the follower must see: the start of the first that was replayed, the start
-    /// of the first that it has not been told of, and the end of the last.
-    pub first: AtomicLsn,
-    pub first_unread: AtomicLsn,
-    pub last_end: AtomicLsn,
-    /// The horizon of the last slotguard record replayed, plus one; zero before there is one.
-    horizon: AtomicU64,
-    /// Redo has ended, and the rest of promotion is a matter of moments.
-    pub has_ended: AtomicBool,
-    /// The copies have been brought up to here.
-    pub applied: AtomicLsn,
-    /// The follower has records waiting, and will come for them within a tick without being rung.
-    pub is_resting: AtomicBool,
-    /// WAL is being fetched or verified.
-    pub is_backfilling: AtomicBool,
-    /// See `standby::replay::Turn`.
-    pub turn: AtomicU8,
+slotguard_pg::shareable! {
+    /// From the startup process to the follower, and back.
+    #[derive(Default)]
+    pub struct Replay {
+        pub is_standby: AtomicBool,
+        /// This start began as a standby or a restore, and so ends in a promotion.
+        pub is_archive_recovery: AtomicBool,
+        pub target_timeline: AtomicU32,
+        /// Of the records that the follower must see: the start of the first that was replayed, the start
+        /// of the first that it has not been told of, and the end of the last.
+        pub first: AtomicLsn,
+        pub first_unread: AtomicLsn,
+        pub last_end: AtomicLsn,
+        /// The horizon of the last slotguard record replayed, plus one; zero before there is one.
+        horizon: AtomicU64,
+        /// Redo has ended, and the rest of promotion is a matter of moments.
+        pub has_ended: AtomicBool,
+        /// The copies have been brought up to here.
+        pub applied: AtomicLsn,
+        /// The follower has records waiting, and will come for them within a tick without being rung.
+        pub is_resting: AtomicBool,
+        /// WAL is being fetched or verified.
+        pub is_backfilling: AtomicBool,
+    }
 }
 
 impl Replay {
@@ -149,44 +154,50 @@ impl Replay {
     }
 }
 
-#[derive(Default)]
-pub struct Barrier {
-    /// Set while consumers go on unprotected.
-    pub timed_out_at: AtomicTime,
-    /// When the longest wait began, and when a consumer last said that it is still waiting.
-    pub waiting_since: AtomicTime,
-    pub waiting_seen: AtomicTime,
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct Barrier {
+        /// Set while consumers go on unprotected.
+        pub timed_out_at: AtomicTime,
+        /// When the longest wait began, and when a consumer last said that it is still waiting.
+        pub waiting_since: AtomicTime,
+        pub waiting_seen: AtomicTime,
+    }
 }
 
-#[derive(Default)]
-pub struct Stats {
-    pub records_written: AtomicU64,
-    pub bytes_written: AtomicU64,
-    pub records_read: AtomicU64,
-    pub bytes_scanned: AtomicU64,
-    pub bytes_fetched: AtomicU64,
-    pub last_record_at: AtomicTime,
-    pub barrier_waits: AtomicU64,
-    pub barrier_wait_micros: AtomicU64,
-    pub barrier_timeouts: AtomicU64,
-    pub errors: AtomicU64,
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct Stats {
+        pub records_written: AtomicU64,
+        pub bytes_written: AtomicU64,
+        pub records_read: AtomicU64,
+        pub bytes_scanned: AtomicU64,
+        pub bytes_fetched: AtomicU64,
+        pub last_record_at: AtomicTime,
+        pub barrier_waits: AtomicU64,
+        pub barrier_wait_micros: AtomicU64,
+        pub barrier_timeouts: AtomicU64,
+        pub errors: AtomicU64,
+    }
 }
 
-/// What goes with a place in the server's array of slots.
-#[derive(Default)]
-pub struct Seat {
-    /// The slot's tag has been written since the worker read it.
-    pub touched: AtomicBool,
-    /// On a standby: a hash of the name and positions of the slot here that follows the records, or 0.
-    /// A mere flag would pass to a user's slot that took the place before the follower's next look.
-    copy: AtomicU64,
-    /// On a primary: `Entry::terms` of the slot's newest record, and the first record that had them.
-    /// `terms` is stored last.
-    pub terms: AtomicU64,
-    pub terms_lsn: AtomicLsn,
-    pub terms_at: AtomicTime,
-    /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
-    pub last_used: AtomicTime,
+slotguard_pg::shareable! {
+    /// What goes with a place in the server's array of slots.
+    #[derive(Default)]
+    pub struct Seat {
+        /// The slot's tag has been written since the worker read it.
+        pub touched: AtomicBool,
+        /// On a standby: a hash of the name and positions of the slot here that follows the records, or 0.
+        /// A mere flag would pass to a user's slot that took the place before the follower's next look.
+        copy: AtomicU64,
+        /// On a primary: `Entry::terms` of the slot's newest record, and the first record that had them.
+        /// `terms` is stored last.
+        pub terms: AtomicU64,
+        pub terms_lsn: AtomicLsn,
+        pub terms_at: AtomicTime,
+        /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
+        pub last_used: AtomicTime,
+    }
 }
 
 impl Seat {
@@ -206,36 +217,42 @@ impl Seat {
     }
 }
 
-/// A walsender.
-#[derive(Clone, Copy)]
-pub struct Sender {
-    pub peer: Peer,
-    /// The logical slot that it last made or streamed from.
-    pub logical_slot: Name,
-    /// It has been asked for a base backup.
-    pub takes_backup: bool,
-    /// When it connected, or disconnected if it has.
-    pub since: Timestamp,
+slotguard_pg::shareable! {
+    /// A walsender.
+    #[derive(Clone, Copy)]
+    pub struct Sender {
+        pub peer: Peer,
+        /// The logical slot that it last made or streamed from.
+        pub logical_slot: Name,
+        /// It has been asked for a base backup.
+        pub takes_backup: bool,
+        /// When it connected, or disconnected if it has.
+        pub since: Timestamp,
+    }
 }
 
-/// The backfill process's order, and its progress.
-#[derive(Clone, Copy, Default)]
-pub struct Fetch {
-    pub first: Segment,
-    pub end: Segment,
-    /// The timeline whose history names the files.
-    pub timeline: Timeline,
-    /// restore_command is tried before primary_conninfo.
-    pub archive_first: bool,
-    pub bytes: u64,
-    pub problem: Note,
+slotguard_pg::shareable! {
+    /// The backfill process's order, and its progress.
+    #[derive(Clone, Copy, Default)]
+    pub struct Fetch {
+        pub first: Segment,
+        pub end: Segment,
+        /// The timeline whose history names the files.
+        pub timeline: Timeline,
+        /// restore_command is tried before primary_conninfo.
+        pub archive_first: bool,
+        pub bytes: u64,
+        pub problem: Note,
+    }
 }
 
-/// A line of text, cut to fit.
-#[derive(Clone, Copy)]
-pub struct Note {
-    length: usize,
-    bytes: [u8; 384],
+slotguard_pg::shareable! {
+    /// A line of text, cut to fit.
+    #[derive(Clone, Copy)]
+    pub struct Note {
+        length: usize,
+        bytes: [u8; 384],
+    }
 }
 
 impl Default for Note {
@@ -257,8 +274,10 @@ impl Note {
     }
 }
 
-#[derive(Default)]
-pub struct AtomicLsn(AtomicU64);
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct AtomicLsn(AtomicU64);
+}
 
 impl AtomicLsn {
     pub fn get(&self) -> Lsn {
@@ -278,8 +297,10 @@ impl AtomicLsn {
     }
 }
 
-#[derive(Default)]
-pub struct AtomicTime(AtomicI64);
+slotguard_pg::shareable! {
+    #[derive(Default)]
+    pub struct AtomicTime(AtomicI64);
+}
 
 impl AtomicTime {
     pub fn get(&self) -> Option<Timestamp> {

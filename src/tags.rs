@@ -54,9 +54,10 @@ pub fn take_into_custody(tag: &mut Tag, slot: &Slot) {
 /// Changes the slot's tag, or a new one with a new identity if it has none. Does nothing if the slot
 /// is gone.
 pub fn update(slot: &Slot, edit: impl FnOnce(&mut Tag)) -> Result<(), Fault> {
-    let _writer = shared().tag_lock.exclusive();
+    let locks = &shared().tag_locks;
+    let _writer = locks[slot.index % locks.len()].exclusive();
     let _frozen = slots::freeze();
-    if slot.reread().is_none() {
+    if slots::reread(slot).is_none() {
         return Ok(());
     }
     let (name, path) = (slot.name(), path(&slot.name()));

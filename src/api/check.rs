@@ -328,7 +328,7 @@ fn idle_logical_slots() -> Vec<Finding> {
 /// A former primary keeps the slots of its former standbys, with whatever their feedback last held.
 fn idle_physical_slots() -> Vec<Finding> {
     let idle = slots::all().into_iter().filter(|slot| {
-        !slot.state.is_logical() && slot.state.is_valid() && slot.holder.is_none() && slot.name() != PIN
+        !slot.state.is_logical() && slot.state.is_valid() && slot.active_pid.is_none() && slot.name() != PIN
     });
     let findings = idle.filter_map(|slot| {
         let name = slot.name();

@@ -14,7 +14,7 @@ use crate::consumer::standbys;
 use crate::error::{Error, OrRaise};
 use crate::pg::decoding::{self, Search};
 use crate::pg::log::{self, Message};
-use crate::pg::slots::Held;
+use crate::pg::slots::{self, Held};
 use crate::pg::wait::{self, Awaited};
 use crate::pg::{server, wal};
 use crate::shared::shared;
@@ -72,8 +72,9 @@ fn create(name: &Name, plugin: &Name, two_phase: bool, deadline: Deadline) -> Re
     let two_phase_at = if two_phase { found } else { Lsn::NONE };
     let state = SlotState { confirmed: found, two_phase_at, ..held.slot().state };
     let confirmed = if settings::two_phase_guard() { find_lull(&state, deadline)? } else { found };
-    held.slot()
-        .change(|slot| slot.state = SlotState { confirmed, failover: server::HAS_FAILOVER_FLAG, ..state });
+    slots::change(&held.slot(), |slot| {
+        slot.state = SlotState { confirmed, failover: server::HAS_FAILOVER_FLAG, ..state }
+    });
 
     let mut wait = Wait::new(Waiter::Function);
     while !wait.for_record(name) {

@@ -64,7 +64,7 @@ fn look_up(text: &str) -> Result<Slot, Error> {
         _ if slot.persistency == Persistency::Temporary => Err(Error::Temporary(slot.name())),
         Some(cause) => Err(Error::Invalidated(slot.name(), cause)),
         None if slot.persistency == Persistency::Ephemeral => {
-            Err(Error::BeingCreated(slot.name(), slot.holder))
+            Err(Error::BeingCreated(slot.name(), slot.active_pid))
         }
         None => Ok(slot),
     }
@@ -73,9 +73,9 @@ fn look_up(text: &str) -> Result<Slot, Error> {
 fn mark(slot: &Slot, mark: Mark) -> Result<(), Error> {
     tags::update(slot, |tag| tag.mark = mark)?;
     let failover = server::HAS_FAILOVER_FLAG && mark == Mark::Guarded;
-    slot.change(|slot| (slot.state.failover, slot.synced) = (failover, slot.synced && failover))
-        .ok_or_else(|| Error::NoSuchSlot(slot.name().to_string()))?
-        .save();
+    let changed =
+        slots::change(slot, |slot| (slot.state.failover, slot.synced) = (failover, slot.synced && failover));
+    slots::save(&changed.ok_or_else(|| Error::NoSuchSlot(slot.name().to_string()))?);
     shared().epoch.fetch_add(1, SeqCst);
     shared().progress.broadcast();
     Ok(())

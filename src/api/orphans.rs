@@ -30,7 +30,7 @@ impl SyncSlot {
         let is_watched = !server::in_recovery() && Ticket::draw().board().is_some();
         let describe = |slot: Slot| {
             let ids = Tablesync::of(&slot.state)?;
-            let in_use = slot.holder.is_some() || senders::is_working_on(&slot.name());
+            let in_use = slot.active_pid.is_some() || senders::is_working_on(&slot.name());
             let idle_since = shared().seats[slot.index].last_used.get().filter(|_| is_watched && !in_use);
             Some(SyncSlot { slot, ids, in_use, idle_since })
         };
@@ -49,7 +49,7 @@ impl SyncSlot {
     /// one that has connected by then keeps it.
     fn drop_if_idle_for(&self, duration: Duration) -> bool {
         let name = self.slot.name();
-        if self.slot.reread() != Some(self.slot) {
+        if slots::reread(&self.slot) != Some(self.slot) {
             return false;
         }
         log::releasing_slot(|| {

@@ -230,7 +230,9 @@ mod tests {
 
     #[pg_test]
     fn marking_refuses_an_invalidated_slot() {
-        plain_slot("invalid").change(|slot| slot.state = slot.state.invalidated_by(Invalidation::WalRemoved));
+        slots::change(&plain_slot("invalid"), |slot| {
+            slot.state = slot.state.invalidated_by(Invalidation::WalRemoved)
+        });
         for function in MARKING {
             assert_error(&format!("{function}('invalid')"), "55000", "has been invalidated");
         }
@@ -266,7 +268,7 @@ mod tests {
         ]);
         // What a walsender does when its consumer asks for two_phase.
         let now = wal::end();
-        slot.change(|slot| (slot.state.two_phase, slot.state.two_phase_at) = (true, now));
+        slots::change(&slot, |slot| (slot.state.two_phase, slot.state.two_phase_at) = (true, now));
 
         assert_error("enable_failover('early')", "55000", "Transaction 'first'");
         assert_error("enable_failover('early', '50 ms')", "57014", "Transaction 'first'");

@@ -34,9 +34,9 @@ thread_local! {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Waiter {
+pub enum Waiter<'a> {
     /// A walsender in the middle of its stream, whose client must be looked after.
-    Streaming(Decoding),
+    Streaming(Decoding<'a>),
     /// A consumer that is waiting for the answer to a command.
     Command,
     /// A function of slotguard's, which has a timeout of its own and must keep its promise.
@@ -45,8 +45,8 @@ pub enum Waiter {
 
 /// One wait. Each attempt that fails has slept a little, and the caller tries again: in between it
 /// sees to what may have changed.
-pub struct Wait {
-    waiter: Waiter,
+pub struct Wait<'a> {
+    waiter: Waiter<'a>,
     began: Instant,
     kept_alive: Instant,
     has_input: bool,
@@ -101,8 +101,8 @@ pub fn stalled_since() -> Option<Timestamp> {
     barrier.waiting_since.get().filter(|_| is_current)
 }
 
-impl Wait {
-    pub fn new(waiter: Waiter) -> Wait {
+impl<'a> Wait<'a> {
+    pub fn new(waiter: Waiter<'a>) -> Wait<'a> {
         let (began, waiting_for) = (Instant::now(), String::new());
         Wait {
             waiter,
@@ -258,7 +258,7 @@ impl Wait {
     }
 }
 
-impl Drop for Wait {
+impl Drop for Wait<'_> {
     fn drop(&mut self) {
         if self.has_slept_for_standbys {
             let stats = &shared().stats;

@@ -122,7 +122,7 @@ fn forget_fork(slot: &slots::Slot) {
 /// The refused command may have switched two_phase on, at its own bad position.
 fn undo_two_phase(slot: &slots::Slot, start: Lsn) {
     if slot.state.two_phase && slot.state.two_phase_at == start {
-        slot.change(|slot| (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE));
-        slot.save();
+        slots::change(slot, |slot| (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE));
+        slots::save(slot);
     }
 }

@@ -12,8 +12,8 @@ use slotguard_model::Lsn;
 use super::barrier::{Wait, Waiter};
 use super::{gate, walsender};
 use crate::error::OrRaise;
-use crate::pg::decoding::Decoding;
-use crate::pg::{server, slots};
+use crate::pg::decoding::{Decoding, DecodingId};
+use crate::pg::{server, slots, wal};
 use crate::settings;
 use crate::shared::shared;
 use crate::survey::Found;
@@ -21,7 +21,9 @@ use crate::worker::ask;
 
 #[derive(Clone, Copy)]
 struct Session {
-    decoding: Decoding,
+    decoding: DecodingId,
+    /// A timeline in this node's history begins before its parent does. See `Decoding::keep_to`.
+    has_early_fork: bool,
     /// It is the search for a new slot's start.
     creates: bool,
     /// Records that end at or before this need no further look.
@@ -39,27 +41,44 @@ fn stamp() -> u64 {
     shared().epoch.load(Relaxed) + settings::generation()
 }
 
+/// Returns whether the record that ends at `end` is to be decoded, once it may be.
+pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
+    let decodes = is_clear(decoding, end) || clear(decoding, end);
+    if SESSION.get().is_some_and(|session| session.has_early_fork) {
+        decoding.keep_to(&wal::history(wal::timeline()));
+    }
+    decodes
+}
+
 /// The whole cost of a record that need not wait.
 #[inline]
-pub fn is_clear(decoding: Decoding, end: Lsn) -> bool {
+fn is_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
     SESSION.get().is_some_and(|session| {
-        end <= session.clear_to && session.decoding == decoding && session.stamp == Some(stamp())
+        end <= session.clear_to && session.decoding == decoding.id() && session.stamp == Some(stamp())
     })
 }
 
 /// Waits until the record that ends at `end` may be decoded. Returns false if it must not be, because
 /// the client has ended the stream.
-pub fn clear(decoding: Decoding, end: Lsn) -> bool {
+fn clear(decoding: Decoding<'_>, end: Lsn) -> bool {
     let Some(slot) = slots::mine() else { return true };
-    let mut session = SESSION.get().filter(|session| session.decoding == decoding).unwrap_or_else(|| {
-        let found = Found::read(slot);
-        gate::check_slot(&found).or_raise();
-        if !walsender::is_streaming() {
-            gate::note_sql_start(&found);
-        }
-        decoding.report_end();
-        Session { decoding, creates: slot.state.is_creating(), clear_to: Lsn::NONE, stamp: None }
-    });
+    let mut session =
+        SESSION.get().filter(|session| session.decoding == decoding.id()).unwrap_or_else(|| {
+            let found = Found::read(slot);
+            gate::check_slot(&found).or_raise();
+            if !walsender::is_streaming() {
+                gate::note_sql_start(&found);
+            }
+            decoding.on_end(self::end);
+            let has_early_fork = !wal::history(wal::timeline()).0.is_sorted_by_key(|(_, begin)| *begin);
+            Session {
+                decoding: decoding.id(),
+                has_early_fork,
+                creates: slot.state.is_creating(),
+                clear_to: Lsn::NONE,
+                stamp: None,
+            }
+        });
     SESSION.set(Some(session));
     let mut wait =
         Wait::new(if walsender::is_streaming() { Waiter::Streaming(decoding) } else { Waiter::Command });
@@ -93,7 +112,7 @@ pub fn clear(decoding: Decoding, end: Lsn) -> bool {
 }
 
 /// The slot has been made, or has moved.
-pub fn end(decoding: Decoding) {
+fn end(decoding: DecodingId) {
     if let Some(session) = SESSION.get().filter(|session| session.decoding == decoding) {
         SESSION.set(None);
         if session.creates { ask::hurry() } else { ask::nudge() }

@@ -7,7 +7,7 @@
 use pgrx::Spi;
 
 use crate::error::{Error, OrRaise};
-use crate::pg::hooks::SubscriptionCommand;
+use crate::pg::hooks::sql::SubscriptionCommand;
 use crate::pg::server;
 use crate::settings;
 

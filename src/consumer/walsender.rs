@@ -8,18 +8,10 @@ use super::barrier::{self, Wait, Waiter};
 use super::{gate, senders};
 use crate::error::OrRaise;
 use crate::pg::client::{self, Progress};
+use crate::pg::hooks::wire::Reply;
 use crate::pg::{server, slots};
 use crate::survey::Found;
 use crate::worker::ask;
-
-/// The protocol's messages that mark a step of a replication command.
-#[derive(Clone, Copy)]
-pub enum Reply {
-    RowDescription,
-    CopyBoth,
-    CommandComplete,
-    ReadyForQuery,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stream {

@@ -28,7 +28,10 @@ pub enum PrimaryEvent<'a> {
     /// The payload of a slotguard record.
     Record(&'a [u8]),
     /// An online checkpoint.
-    Checkpoint { redo: Lsn, began: Timestamp },
+    Checkpoint {
+        redo: Lsn,
+        began: Timestamp,
+    },
     /// A shutdown checkpoint or an end-of-recovery record. What follows it was written by a server
     /// that has been started or promoted since, and that may not run slotguard.
     Restart,
@@ -41,11 +44,17 @@ pub enum CatalogEvent<'a> {
     /// Vacuum has removed or frozen rows, or their index entries, that a snapshot with an xmin at or
     /// before `horizon` may need. `is_catalog` is None on PostgreSQL 15 for a file whose number does
     /// not show it to be a catalog's: it may be a user's table, or a catalog that has been rewritten.
-    Pruned { file: RelationFile, is_catalog: Option<bool>, horizon: Xid },
+    Pruned {
+        file: RelationFile,
+        is_catalog: Option<bool>,
+        horizon: Xid,
+    },
     /// A row of this file was changed, and decoding reads the file as a catalog (XLOG_HEAP2_NEW_CID).
     Changed(RelationFile),
     /// A system catalog was locked exclusively, as VACUUM FULL, CLUSTER and REINDEX do. A rewrite drops
     /// dead rows with no record of which. Database zero stands for a shared catalog.
-    Rewritten { database: u32 },
+    Rewritten {
+        database: u32,
+    },
     Mapping(Mapping<'a>),
 }

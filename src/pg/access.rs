@@ -2,7 +2,7 @@
 
 use pgrx::pg_sys;
 
-use super::sys;
+use crate::sys;
 
 /// REPLICATION or superuser.
 pub fn may_change_slots() -> bool {

@@ -3,15 +3,16 @@
 use pgrx::pg_sys;
 use slotguard_model::{Lsn, Name};
 
-use super::decoding::Decoding;
-use super::sys;
+use crate::decoding::Decoding;
+use crate::sys;
 
 /// What a physical walsender knows of its client.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     pub flushed: Lsn,
-    /// It reports a replay position, which only a standby does.
+    /// The client reports a replay position, which only a standby does.
     pub replays: bool,
+    /// The walsender has reached the end of the WAL at least once.
     pub caught_up: bool,
 }
 
@@ -45,8 +46,8 @@ pub fn application_name() -> Name {
 }
 
 fn socket() -> Option<i32> {
-    // SAFETY: the global is null or a `Port`, whose first field is the socket on every major.
-    unsafe { pg_sys::MyProcPort.cast::<i32>().as_ref().copied() }
+    // SAFETY: the global is null or a `Port`, which has the socket at that offset.
+    unsafe { pg_sys::MyProcPort.wrapping_byte_add(sys::PORT_SOCKET_AT).cast::<i32>().as_ref().copied() }
 }
 
 /// The client's address; empty on a Unix socket.
@@ -69,7 +70,7 @@ pub fn exit_if_gone() {
             (pg_sys::ClientConnectionLost, pg_sys::InterruptPending) = (1, 1);
         }
     }
-    super::wait::check_for_interrupts();
+    crate::wait::check_for_interrupts();
 }
 
 /// Lets a streaming walsender look after its client: read its replies, send keepalives, and end if
@@ -78,11 +79,11 @@ pub fn exit_if_gone() {
 /// The functions for that are static in walsender.c. They can be reached through the context's
 /// progress callback, which calls them once half of wal_sender_timeout has passed without a reply.
 /// For input that must be read now, the timeout is zero during the call.
-pub fn serve(decoding: Decoding, has_input: bool) {
+pub fn serve(decoding: Decoding<'_>, has_input: bool) {
     // SAFETY: the context is the one being decoded with, between two records, when nothing depends
     // on `end_xact`. The callback is the walsender's, and is made for being called at any change.
     unsafe {
-        let context = decoding.0;
+        let context = decoding.context;
         let Some(update) = (*context).update_progress else { return };
         (*context).end_xact = false;
         let call = || sys::guarded(|| update(context, 0, pg_sys::InvalidTransactionId, false));
@@ -116,7 +117,7 @@ pub fn send_keepalive() {
     // SAFETY: this process's own entry, and bytes that are copied into the send buffer.
     unsafe {
         let Some(sender) = pg_sys::MyWalSnd.as_ref() else { return };
-        let (position, now) = (sender.sentPtr.to_be_bytes(), super::server::now().0.to_be_bytes());
+        let (position, now) = (sender.sentPtr.to_be_bytes(), crate::server::now().0.to_be_bytes());
         let message = [&b"k"[..], &position, &now, &[0]].concat();
         let (body, length) = (message.as_ptr().cast(), message.len());
         sys::guarded(|| ((*sys::PqCommMethods).putmessage_noblock)(b'd' as _, body, length));

@@ -4,33 +4,76 @@ use std::ffi::c_void;
 use std::marker::PhantomData;
 
 use pgrx::{pg_guard, pg_sys};
-use slotguard_model::{Lsn, Name, Xid};
+use slotguard_model::fork::History;
+use slotguard_model::{Lsn, Name, Timeline, Xid};
 
-use super::slots::Held;
-use super::sys;
-use super::wal_event::WalRecord;
+use crate::memory::Switched;
+use crate::slots::Held;
+use crate::sys;
+use crate::wal_event::WalRecord;
 
-/// The context that this process is decoding with. It is handed out only by the decode hook, and
-/// may be used until the hook returns; after that it serves for comparison alone.
+/// The context that a consumer is decoding with, borrowed for one call of the decode hook.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Decoding(pub(super) *mut pg_sys::LogicalDecodingContext);
+pub struct Decoding<'a> {
+    pub(crate) context: *mut pg_sys::LogicalDecodingContext,
+    call: PhantomData<&'a ()>,
+}
 
-impl Decoding {
-    /// Calls [`crate::consumer::session::end`] when the context is freed, after which another may
-    /// get its address.
-    pub fn report_end(self) {
+/// Tells one context from another across calls of the hook. A later context may get the same id, so
+/// whoever keeps one must ask for [`Decoding::on_end`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DecodingId(usize);
+
+impl<'a> Decoding<'a> {
+    /// # Safety
+    /// The server is decoding with `context`, and stays between two records during `'a`.
+    pub(crate) unsafe fn new(context: *mut pg_sys::LogicalDecodingContext) -> Decoding<'a> {
+        Decoding { context, call: PhantomData }
+    }
+
+    pub fn id(self) -> DecodingId {
+        DecodingId(self.context.addr())
+    }
+
+    /// Calls `ended` when the server frees the context, be it after an error or not.
+    pub fn on_end(self, ended: fn(DecodingId)) {
+        struct Request {
+            callback: pg_sys::MemoryContextCallback,
+            ended: fn(DecodingId),
+            id: DecodingId,
+        }
         #[pg_guard]
-        unsafe extern "C-unwind" fn ended(context: *mut c_void) {
-            crate::consumer::session::end(Decoding(context.cast()));
+        unsafe extern "C-unwind" fn call(request: *mut c_void) {
+            // SAFETY: the server runs a context's callbacks before it frees the context's memory.
+            let Request { ended, id, .. } = unsafe { request.cast::<Request>().read() };
+            ended(id);
         }
         // SAFETY: the callback is allocated in the memory context that it is for, as the server advises.
         unsafe {
-            let memory = (*self.0).context;
-            let callback = pg_sys::MemoryContextAllocZero(memory, size_of::<pg_sys::MemoryContextCallback>());
-            let callback = callback.cast::<pg_sys::MemoryContextCallback>();
-            (*callback).func = Some(ended);
-            (*callback).arg = self.0.cast();
-            pg_sys::MemoryContextRegisterResetCallback(memory, callback);
+            let memory = (*self.context).context;
+            let request = pg_sys::MemoryContextAlloc(memory, size_of::<Request>()).cast::<Request>();
+            let callback =
+                pg_sys::MemoryContextCallback { func: Some(call), arg: request.cast(), ..Default::default() };
+            request.write(Request { callback, ended, id: self.id() });
+            pg_sys::MemoryContextRegisterResetCallback(memory, &raw mut (*request).callback);
+        }
+    }
+
+    /// Keeps the server's WAL reader from reading an old timeline beyond the point where `history` leaves it.
+    ///
+    /// A restore that heads for timeline 2 and stops before that begins gets the history 1, 2, 3, in which 3
+    /// begins before 2. XLogReadDetermineTimeline then reads timeline 1 up to the start of 2, and the consumer
+    /// would get transactions that the restore undid. The server may work the limit out anew at any page, so
+    /// this must be called before each record.
+    pub fn keep_to(self, history: &History) {
+        // SAFETY: the reader is live. The current record has been copied out of the cached page.
+        let reader = unsafe { &mut *(*self.context).reader };
+        if let Some(fork) = history.fork_from(Timeline(reader.currTLI))
+            && fork.lsn.0 < reader.currTLIValidUntil
+        {
+            (reader.currTLIValidUntil, reader.nextTLI) = (fork.lsn.0, fork.to.0);
+            // The cached page may be the old timeline's, and reach beyond the fork.
+            reader.readLen = 0;
         }
     }
 }
@@ -49,15 +92,13 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// `SNAPBUILD_FULL_SNAPSHOT` of replication/snapbuild.h.
-    const FULL_SNAPSHOT: i32 = 1;
-
     pub fn begin(held: &'a Held, plugin: &Name) -> Search<'a> {
         let mut routine = pg_sys::XLogReaderRoutine {
             page_read: Some(sys::read_local_xlog_page),
             segment_open: Some(sys::wal_segment_open),
             segment_close: Some(sys::wal_segment_close),
         };
+        let _memory = Switched::to_transaction();
         // SAFETY: the same calls as pg_create_logical_replication_slot makes, on the slot that is held.
         unsafe {
             let (plugin, options) = (sys::c_name(plugin), std::ptr::null_mut());
@@ -78,13 +119,14 @@ impl<'a> Search<'a> {
     /// server would wait for there. Returns whether the start is found.
     pub fn step<E>(&mut self, wait: impl FnMut(Xid) -> Result<(), E>) -> Result<bool, E> {
         let (context, mut message) = (self.context, std::ptr::null_mut());
+        let _memory = Switched::to_transaction();
         // SAFETY: the context is live, and its reader stays on the record until it is decoded.
         unsafe {
             let reader = (*context).reader;
             if pg_sys::XLogReadRecord(reader, &mut message).is_null() {
                 pgrx::error!("could not find logical decoding starting point: {}", sys::string(message));
             }
-            if sys::SnapBuildCurrentState((*context).snapshot_builder) < Search::FULL_SNAPSHOT {
+            if sys::SnapBuildCurrentState((*context).snapshot_builder) < sys::SNAPBUILD_FULL_SNAPSHOT {
                 WalRecord::of(reader).running().into_iter().try_for_each(wait)?;
             }
             sys::guarded(|| sys::LogicalDecodingProcessRecord(context, reader));

@@ -1,32 +1,35 @@
 //! LWLocks and spinlocks, as guards.
 
-use std::sync::atomic::{Ordering, fence};
+use std::cell::Cell;
 
 use pgrx::pg_sys;
 
-/// An LWLock in shared memory.
+use crate::sys;
+
+thread_local! {
+    /// How many [`Guard`]s this process has.
+    static GUARDS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Whether Rust code relies on an LWLock, which LWLockReleaseAll would take from under it.
+pub(crate) fn is_any_held() -> bool {
+    GUARDS.get() > 0
+}
+
+/// An LWLock in shared memory. It is not reentrant: a process that takes it twice may wait for ever.
 #[derive(Clone, Copy)]
-pub struct Lock(pub(super) *mut pg_sys::LWLock);
+pub struct Lock(pub(crate) *mut pg_sys::LWLock);
 
 #[must_use]
 pub struct Guard(*mut pg_sys::LWLock);
 
 impl Lock {
-    /// Positions in the server's lwlocknames.txt (lwlocklist.h on 17 and later), the same on 15 to 18.
-    const SLOT_ALLOCATION: usize = 36;
-    const SLOT_CONTROL: usize = 37;
-
-    fn builtin(number: usize) -> Lock {
-        // SAFETY: the array has an element for each of the server's individual locks.
-        Lock(unsafe { &raw mut (*pg_sys::MainLWLockArray.add(number)).lock })
+    pub(crate) fn slot_allocation() -> Lock {
+        Lock(sys::slotguard_slot_allocation_lock())
     }
 
-    pub(super) fn slot_allocation() -> Lock {
-        Lock::builtin(Lock::SLOT_ALLOCATION)
-    }
-
-    pub(super) fn slot_control() -> Lock {
-        Lock::builtin(Lock::SLOT_CONTROL)
+    pub(crate) fn slot_control() -> Lock {
+        Lock(sys::slotguard_slot_control_lock())
     }
 
     pub fn shared(self) -> Guard {
@@ -38,14 +41,17 @@ impl Lock {
     }
 
     fn acquire(self, mode: pg_sys::LWLockMode::Type) -> Guard {
-        // SAFETY: a `Lock` is only made from an initialized LWLock.
+        assert!(!self.0.is_null(), "shared memory is only being measured");
+        // SAFETY: any other `Lock` is made from an initialized LWLock.
         unsafe { pg_sys::LWLockAcquire(self.0, mode) };
+        GUARDS.set(GUARDS.get() + 1);
         Guard(self.0)
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
+        GUARDS.set(GUARDS.get() - 1);
         // SAFETY: the lock is released only if it is still held. A server error zeroes the count of
         // interrupt holds that the release is about to lower, so that is put back first.
         unsafe {
@@ -63,12 +69,12 @@ impl Drop for Guard {
 ///
 /// # Safety
 /// `lock` is an initialized spinlock. `work` is brief, and neither allocates, panics nor calls the server.
-pub(super) unsafe fn spinning<T>(lock: *mut pg_sys::slock_t, work: impl FnOnce() -> T) -> T {
-    // SAFETY: s_lock is the out-of-line form of SpinLockAcquire: it returns holding the lock.
-    unsafe { pg_sys::s_lock(lock, c"slotguard".as_ptr(), 0, c"spinning".as_ptr()) };
-    let result = work();
-    fence(Ordering::Release);
-    // SAFETY: SpinLockRelease is a release barrier and a store of zero, on every platform that Rust has.
-    unsafe { lock.write_volatile(0) };
-    result
+pub(crate) unsafe fn spinning<T>(lock: *mut pg_sys::slock_t, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller's.
+    unsafe {
+        sys::slotguard_spin_acquire(lock);
+        let result = work();
+        sys::slotguard_spin_release(lock);
+        result
+    }
 }

@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
-use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use pgrx::{pg_guard, pg_sys};
 
-use super::sys;
+use crate::memory::Switched;
+pub use crate::memory::with_scratch_memory;
+use crate::sys::{self, Registered};
 
 type Handler = unsafe extern "C-unwind" fn(c_int);
 
@@ -38,7 +39,18 @@ fn describe(name: &str, function: &str, restart_seconds: i32) -> pg_sys::Backgro
     worker
 }
 
-pub fn register_worker() {
+/// The main functions of the two kinds of background worker.
+pub struct Workers {
+    /// The one worker that runs for as long as the server does.
+    pub worker: fn() -> !,
+    /// The process that a [`Fetcher`] starts.
+    pub fetcher: fn() -> !,
+}
+
+static WORKERS: Registered<Workers> = Registered::new();
+
+pub fn register_worker(workers: Workers) {
+    WORKERS.set(workers);
     // SAFETY: called while preloading; the description is copied.
     unsafe {
         pg_sys::RegisterBackgroundWorker(&mut describe("slotguard", "slotguard_worker_main", RESTART_SECONDS))
@@ -53,15 +65,15 @@ extern "C-unwind" fn slotguard_worker_main(_argument: pg_sys::Datum) {
     // barrier ever waits for it.
     unsafe { pg_sys::InitProcessPhase2() };
     accept_signals(sys::SignalHandlerForShutdownRequest);
-    crate::worker::run();
+    (WORKERS.get().worker)();
 }
 
 #[pg_guard]
 #[unsafe(no_mangle)]
 extern "C-unwind" fn slotguard_fetcher_main(_argument: pg_sys::Datum) {
-    // The walreceiver's library ends its waits for `die` alone.
+    // libpqwalreceiver gives up a wait only for the flags that `die` sets.
     accept_signals(sys::die);
-    crate::standby::fetcher::run();
+    (WORKERS.get().fetcher)();
 }
 
 fn accept_signals(on_terminate: Handler) {
@@ -148,23 +160,6 @@ pub fn sleep(timeout: Duration) {
     }
 }
 
-/// Runs `work`, and frees whatever the server allocated for it.
-pub fn with_scratch_memory<T>(work: impl FnOnce() -> T) -> T {
-    thread_local! {
-        /// Made once: pgrx leaves a copy of each new context's name behind in its parent.
-        static SCRATCH: pg_sys::MemoryContext = ManuallyDrop::new(pgrx::PgMemoryContexts::new("slotguard")).value();
-    }
-    let scratch = SCRATCH.with(|scratch| *scratch);
-    // SAFETY: the one caller does not nest this, and its result holds no memory of the server's.
-    unsafe {
-        let before = pg_sys::MemoryContextSwitchTo(scratch);
-        let result = work();
-        pg_sys::MemoryContextSwitchTo(before);
-        pg_sys::MemoryContextReset(scratch);
-        result
-    }
-}
-
 /// A backfill process, which is told to end when this is dropped.
 pub struct Fetcher(*mut pg_sys::BackgroundWorkerHandle);
 
@@ -173,11 +168,9 @@ impl Fetcher {
     pub fn start() -> Option<Fetcher> {
         let mut worker = describe("slotguard backfill", "slotguard_fetcher_main", pg_sys::BGW_NEVER_RESTART);
         let mut handle = std::ptr::null_mut();
-        // SAFETY: the description is copied. The handle must outlive the scratch memory.
-        let started = unsafe {
-            let mut top = pgrx::PgMemoryContexts::TopMemoryContext;
-            top.switch_to(|_| pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle))
-        };
+        let _memory = Switched::to_top();
+        // SAFETY: the description is copied, and the handle lasts until it is freed.
+        let started = unsafe { pg_sys::RegisterDynamicBackgroundWorker(&mut worker, &mut handle) };
         started.then(|| Fetcher(handle))
     }
 

@@ -13,9 +13,10 @@ use pgrx::pg_sys;
 use slotguard_model::fork::History;
 use slotguard_model::{Lsn, Timeline};
 
-use super::sys;
-use super::wal::{self, PAGE_SIZE, Segment};
-use super::wal_event::WalRecord;
+use crate::memory::Switched;
+use crate::sys;
+use crate::wal::{self, PAGE_SIZE, Segment};
+use crate::wal_event::WalRecord;
 
 const READ_AHEAD: u64 = 128 << 10;
 
@@ -149,6 +150,7 @@ impl Reader {
         let pages = Pages { files, limit, segment, file, chunk, chunk_start: Lsn::MAX, error: None };
         let pages = Box::into_raw(Box::new(pages));
         let mut routine = pg_sys::XLogReaderRoutine { page_read: Some(read_page), ..Default::default() };
+        let _memory = Switched::to_top();
         // SAFETY: the routine is copied, and `pages` lives until the reader is freed. With no segment
         // opened through the reader, it needs no callback to close one.
         unsafe {
@@ -159,7 +161,7 @@ impl Reader {
                 pages.cast(),
             );
             assert!(!reader.is_null(), "out of memory for a WAL reader");
-            (*reader).system_identifier = super::server::system_id();
+            (*reader).system_identifier = crate::server::system_id();
             pg_sys::XLogBeginRead(reader, wal::after_page_header(from));
             Reader { reader, pages, position: from, limit }
         }
@@ -171,6 +173,8 @@ impl Reader {
             return Ok(None);
         }
         let mut message = std::ptr::null_mut();
+        // The reader keeps buffers that it allocates for long records.
+        let _memory = Switched::to_top();
         // SAFETY: the reader and its pages are live, and the record is borrowed until the next read.
         unsafe {
             if pg_sys::XLogReadRecord(self.reader, &mut message).is_null() {
@@ -187,7 +191,7 @@ impl Reader {
 
 impl Drop for Reader {
     fn drop(&mut self) {
-        // SAFETY: both were allocated in `new`, and a `Reader` never outlives its memory context.
+        // SAFETY: both were allocated in `new`, the reader in TopMemoryContext.
         unsafe {
             pg_sys::XLogReaderFree(self.reader);
             drop(Box::from_raw(self.pages));

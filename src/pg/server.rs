@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use pgrx::pg_sys;
 use slotguard_model::reservation::Checkpointer;
-use slotguard_model::{Timestamp, Xid};
+use slotguard_model::{Moment, Timestamp, Xid};
 
-use super::sys;
+use crate::sys;
 
 pub const MAJOR: u32 = pg_sys::PG_VERSION_NUM / 10_000;
 /// Whether slots have the `failover` flag, and the server a slot sync of its own.
@@ -19,18 +19,41 @@ pub fn now() -> Timestamp {
     Timestamp(unsafe { pg_sys::GetCurrentTimestamp() })
 }
 
-/// Whether this library is being preloaded into a postmaster that will serve clients. Single-user
-/// mode has no worker to wait for, and pg_upgrade must find the WAL as the last shutdown left it.
-pub fn is_preloading() -> bool {
+/// The time on a clock that nobody can set, and that goes on while the machine is suspended. All processes
+/// of one server share it.
+pub fn monotonic() -> Moment {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: fills `time`. It cannot fail for a clock that the kernel has.
+    unsafe { libc::clock_gettime(libc::CLOCK_BOOTTIME, &mut time) };
+    Moment(time.tv_sec as u64 * 1_000_000 + time.tv_nsec as u64 / 1000)
+}
+
+/// The kind of server that is preloading this library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Preloading {
+    Postmaster,
+    /// `postgres --single`. It replays WAL and has shared memory, but no worker and no walsender.
+    SingleUser,
+}
+
+/// None if the library is being loaded in some other way, or by a server that initdb or pg_upgrade runs.
+/// pg_upgrade must find the WAL as the last shutdown left it.
+pub fn preloading() -> Option<Preloading> {
     // SAFETY: reads globals.
     unsafe {
-        pg_sys::process_shared_preload_libraries_in_progress
-            && pg_sys::IsPostmasterEnvironment
-            && !pg_sys::IsBinaryUpgrade
+        if !pg_sys::process_shared_preload_libraries_in_progress || pg_sys::IsBinaryUpgrade {
+            return None;
+        }
+        if pg_sys::IsPostmasterEnvironment {
+            return Some(Preloading::Postmaster);
+        }
+        // The server has no flag for initdb, which runs it with "--single -F -O -c exit_on_error=true".
+        let is_initdb = !pg_sys::enableFsync && pg_sys::allowSystemTableMods && pg_sys::ExitOnAnyError;
+        (!is_initdb).then_some(Preloading::SingleUser)
     }
 }
 
-/// True on a starting primary too.
+/// Also true while a primary does crash recovery.
 pub fn in_recovery() -> bool {
     // SAFETY: reads shared memory, which every caller has.
     unsafe { pg_sys::RecoveryInProgress() }
@@ -50,14 +73,9 @@ pub fn is_stopping() -> bool {
     file.split(|&byte| byte == b'\n').nth(STATUS_LINE).is_some_and(|line| line.starts_with(b"stopping"))
 }
 
-/// Bytes of unknown encoding, as text that this session can be sent.
+/// Bytes of unknown encoding as ASCII, with escapes such as `\xe9`. That is valid in every database encoding.
 pub fn printable(bytes: &[u8]) -> String {
-    // SAFETY: reads a global.
-    let is_utf8 = unsafe { pg_sys::GetDatabaseEncoding() } == pg_sys::pg_enc::PG_UTF8 as i32;
-    match str::from_utf8(bytes) {
-        Ok(text) if is_utf8 || text.is_ascii() => text.to_owned(),
-        _ => bytes.escape_ascii().to_string(),
-    }
+    bytes.escape_ascii().to_string()
 }
 
 pub fn system_id() -> u64 {
@@ -95,6 +113,12 @@ pub fn max_wal_senders() -> usize {
 pub fn wal_keep_limit() -> Option<u64> {
     // SAFETY: reads a setting.
     u64::try_from(unsafe { pg_sys::max_slot_wal_keep_size_mb }).ok().map(|megabytes| megabytes << 20)
+}
+
+/// `wal_keep_size` in bytes.
+pub fn wal_keep_size() -> u64 {
+    // SAFETY: reads a setting, which is never negative.
+    (unsafe { pg_sys::wal_keep_size_mb } as u64) << 20
 }
 
 /// Whether the server's own slot sync is switched on.
@@ -150,6 +174,34 @@ pub fn is_running(xid: Xid) -> bool {
 pub fn process_of(xid: Xid) -> Option<i32> {
     // SAFETY: takes the lock that it needs.
     Some(unsafe { pg_sys::BackendXidGetPid(xid.0.into()) }).filter(|&pid| pid != 0)
+}
+
+/// The transactions that were in progress in other processes at one moment, each by its virtual xid.
+#[derive(Clone, Debug)]
+pub struct RunningTransactions(Vec<(i32, u32)>);
+
+/// Covers all databases, autovacuum, prepared transactions, and transactions that have no xid. It takes
+/// ProcArrayLock and no heavyweight lock, so a worker with no database can call it.
+pub fn running_transactions() -> RunningTransactions {
+    #[cfg(any(feature = "pg15", feature = "pg16"))]
+    let pair = |id: &pg_sys::VirtualTransactionId| (id.backendId, id.localTransactionId);
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    let pair = |id: &pg_sys::VirtualTransactionId| (id.procNumber, id.localTransactionId);
+    let mut count = 0;
+    // SAFETY: the server returns an array of `count` ids, which is copied and then freed.
+    unsafe {
+        let ids = pg_sys::GetCurrentVirtualXIDs(pg_sys::InvalidTransactionId, false, true, 0, &mut count);
+        let running = std::slice::from_raw_parts(ids, count as usize).iter().map(pair).collect();
+        pg_sys::pfree(ids.cast());
+        RunningTransactions(running)
+    }
+}
+
+impl RunningTransactions {
+    /// Whether all of them have ended by now. It does not wait.
+    pub fn has_ended(&self) -> bool {
+        !running_transactions().0.iter().any(|id| self.0.contains(id))
+    }
 }
 
 fn processes() -> impl Iterator<Item = *mut pg_sys::PGPROC> {

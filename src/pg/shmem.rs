@@ -2,44 +2,108 @@
 //! in all of them.
 
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::atomic::{
+    AtomicBool, AtomicI32, AtomicI64, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, Ordering,
+};
 
 use pgrx::pg_sys;
+use slotguard_model as model;
 
-use super::lock::Lock;
+use crate::lock::Lock;
 
 const TRANCHE: &CStr = c"slotguard";
-const LOCKS: usize = 8;
 
-/// Hands out shared memory, in two passes over the same calls: one to measure and one to place.
+thread_local! {
+/// How many bytes and locks the server has been asked for.
+static REQUESTED: std::cell::Cell<(usize, usize)> = const { std::cell::Cell::new((0, 0)) };
+}
+
+/// A type that means the same in every process, and so may be put into shared memory. Declare a struct
+/// inside [`shareable!`](crate::shareable) to make it one.
+///
+/// # Safety
+/// The type holds no reference or pointer to memory that belongs to one process.
+pub unsafe trait Shareable {}
+
+macro_rules! plain_data {
+    ($($type:ty),*) => {$(
+        // SAFETY: it is made of numbers alone.
+        unsafe impl Shareable for $type {}
+    )*};
+}
+
+plain_data!(bool, u8, u16, u32, u64, usize, i32, i64);
+plain_data!(AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicI32, AtomicI64);
+plain_data!(model::Lsn, model::Moment, model::Name, model::Timeline, model::Timestamp, model::Xid);
+plain_data!(model::quorum::Peer, model::slot::SlotId, model::slot::SlotState, crate::wal::Segment);
+
+// SAFETY: it holds nothing but its elements.
+unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
+// SAFETY: it holds nothing but a `T`.
+unsafe impl<T: Shareable> Shareable for Option<T> {}
+// SAFETY: it holds nothing but its two parts.
+unsafe impl<A: Shareable, B: Shareable> Shareable for (A, B) {}
+// SAFETY: it points to a latch in shared memory, or nowhere.
+unsafe impl Shareable for Doorbell {}
+
+/// Declares structs that are [`Shareable`]. It does not compile unless all of their fields are.
+#[macro_export]
+macro_rules! shareable {
+    () => {};
+    (
+        $(#[$meta:meta])* $vis:vis struct $name:ident {
+            $($(#[$field_meta:meta])* $field_vis:vis $field:ident: $type:ty),* $(,)?
+        }
+        $($rest:tt)*
+    ) => {
+        $(#[$meta])* $vis struct $name { $($(#[$field_meta])* $field_vis $field: $type),* }
+        // SAFETY: the bounds require it of every field.
+        unsafe impl $crate::shmem::Shareable for $name where $($type: $crate::shmem::Shareable),* {}
+        $crate::shareable! { $($rest)* }
+    };
+    ($(#[$meta:meta])* $vis:vis struct $name:ident($field_vis:vis $type:ty); $($rest:tt)*) => {
+        $(#[$meta])* $vis struct $name($field_vis $type);
+        // SAFETY: the bound requires it of the only field.
+        unsafe impl $crate::shmem::Shareable for $name where $type: $crate::shmem::Shareable {}
+        $crate::shareable! { $($rest)* }
+    };
+}
+
+/// Hands out shared memory and LWLocks. The extension makes the same calls twice: once so that the arena
+/// can count what to ask the server for, and once to get the real things.
 pub struct Arena {
     /// Null while measuring.
     base: *mut u8,
     used: usize,
     locks: usize,
+    /// How many bytes and locks the server has given.
+    limits: (usize, usize),
 }
 
 impl Arena {
-    /// Asks for as much as `lay_out` takes. What it returns here has no memory behind it.
-    pub(super) fn request<T>(lay_out: fn(&mut Arena) -> T) {
-        // SAFETY: called from the shmem_request_hook, as both functions require.
+    /// For the shmem_request_hook.
+    pub(crate) fn request(measure: fn(&mut Arena)) {
+        let (bytes, locks) = Arena::measure(measure);
+        // SAFETY: both copy their arguments, and raise an error outside that hook.
         unsafe {
-            pg_sys::RequestAddinShmemSpace(Arena::measure(lay_out));
-            pg_sys::RequestNamedLWLockTranche(TRANCHE.as_ptr(), LOCKS as i32);
+            pg_sys::RequestAddinShmemSpace(bytes);
+            pg_sys::RequestNamedLWLockTranche(TRANCHE.as_ptr(), locks as i32);
         }
+        REQUESTED.set((bytes, locks));
     }
 
-    pub(super) fn place<T>(lay_out: fn(&mut Arena) -> T) -> T {
-        let mut found = false;
-        // SAFETY: called from the shmem_startup_hook, in the postmaster, while it has no children.
-        let base = unsafe { pg_sys::ShmemInitStruct(TRANCHE.as_ptr(), Arena::measure(lay_out), &mut found) };
-        lay_out(&mut Arena { base: base.cast(), used: 0, locks: 0 })
+    /// For the shmem_startup_hook.
+    pub(crate) fn place(place: fn(&mut Arena)) {
+        let (limits, mut found) = (REQUESTED.get(), false);
+        // SAFETY: that hook runs while the postmaster has no children.
+        let base = unsafe { pg_sys::ShmemInitStruct(TRANCHE.as_ptr(), limits.0, &mut found) };
+        place(&mut Arena { base: base.cast(), used: 0, locks: 0, limits });
     }
 
-    fn measure<T>(lay_out: fn(&mut Arena) -> T) -> usize {
-        let mut arena = Arena { base: std::ptr::null_mut(), used: 0, locks: 0 };
-        lay_out(&mut arena);
-        arena.used
+    fn measure(measure: fn(&mut Arena)) -> (usize, usize) {
+        let mut arena = Arena { base: std::ptr::null_mut(), used: 0, locks: 0, limits: (0, 0) };
+        measure(&mut arena);
+        (arena.used, arena.locks)
     }
 
     fn carve<T: Default>(&mut self, count: usize) -> *mut [T] {
@@ -48,7 +112,11 @@ impl Arena {
         if self.base.is_null() {
             return std::ptr::slice_from_raw_parts_mut(std::ptr::dangling_mut(), 0);
         }
-        // SAFETY: the measuring pass counted these bytes, and the base is aligned to a cache line.
+        assert!(
+            self.used <= self.limits.0 && align_of::<T>() <= 64,
+            "more memory is taken than was measured"
+        );
+        // SAFETY: these bytes are within the allocation, and the base is aligned to a cache line.
         unsafe {
             let first = self.base.add(offset).cast::<T>();
             (0..count).for_each(|index| first.add(index).write(T::default()));
@@ -56,32 +124,38 @@ impl Arena {
         }
     }
 
-    /// `count` values that need no lock. `T` is made of atomics, and owns no other memory.
-    pub fn atomics<T: Default + Sync>(&mut self, count: usize) -> &'static [T] {
+    /// `count` values that are made of atomics, and so need no lock.
+    pub fn atomics<T: Shareable + Default + Sync>(&mut self, count: usize) -> &'static [T] {
         // SAFETY: initialized by `carve`, never freed while this process lives, and `Sync`.
         unsafe { &*self.carve(count) }
     }
 
-    pub fn locked<T: Default + Copy>(&mut self, count: usize) -> Locked<T> {
+    /// `count` values under one LWLock.
+    pub fn locked<T: Shareable + Default + Copy>(&mut self, count: usize) -> Locked<T> {
         Locked { lock: self.lock(), items: self.carve(count) }
     }
 
     pub fn lock(&mut self) -> Lock {
-        assert!(self.locks < LOCKS, "slotguard takes more LWLocks than it asks for");
         self.locks += 1;
         if self.base.is_null() {
             return Lock(std::ptr::null_mut());
         }
-        // SAFETY: the tranche was requested with LOCKS elements.
+        assert!(self.locks <= self.limits.1, "more LWLocks are taken than were measured");
+        // SAFETY: the tranche was requested with that many elements.
         Lock(unsafe { &raw mut (*pg_sys::GetNamedLWLockTranche(TRANCHE.as_ptr()).add(self.locks - 1)).lock })
+    }
+
+    pub fn locks(&mut self, count: usize) -> Vec<Lock> {
+        (0..count).map(|_| self.lock()).collect()
     }
 
     pub fn signal(&mut self) -> Signal {
         let variable = self.carve::<pg_sys::ConditionVariable>(1).cast();
-        if !self.base.is_null() {
-            // SAFETY: just carved.
-            unsafe { pg_sys::ConditionVariableInit(variable) };
+        if self.base.is_null() {
+            return Signal(std::ptr::null_mut());
         }
+        // SAFETY: the memory has just been set aside.
+        unsafe { pg_sys::ConditionVariableInit(variable) };
         Signal(variable)
     }
 }
@@ -110,13 +184,18 @@ impl<T> Locked<T> {
     }
 }
 
-/// A condition variable. [`super::wait::pause`] waits on it.
-pub struct Signal(pub(super) *mut pg_sys::ConditionVariable);
+/// A condition variable. [`crate::wait::pause`] waits on it.
+pub struct Signal(*mut pg_sys::ConditionVariable);
 
 impl Signal {
+    pub(crate) fn variable(&self) -> *mut pg_sys::ConditionVariable {
+        assert!(!self.0.is_null(), "shared memory is only being measured");
+        self.0
+    }
+
     pub fn broadcast(&self) {
         // SAFETY: initialized by `Arena::signal`.
-        unsafe { pg_sys::ConditionVariableBroadcast(self.0) };
+        unsafe { pg_sys::ConditionVariableBroadcast(self.variable()) };
     }
 }
 
@@ -125,9 +204,11 @@ impl Signal {
 pub struct Doorbell(AtomicPtr<pg_sys::Latch>);
 
 impl Doorbell {
+    /// Makes [`Doorbell::ring`] wake this process from now on.
     pub fn answer_here(&self) {
-        // SAFETY: reads a global; in a process with a PGPROC it points into shared memory.
-        self.0.store(unsafe { pg_sys::MyLatch }, Ordering::SeqCst);
+        // SAFETY: the global is null or this process's PGPROC, which is in shared memory.
+        let process = unsafe { pg_sys::MyProc.as_mut() }.expect("this process has a PGPROC");
+        self.0.store(&raw mut process.procLatch, Ordering::SeqCst);
     }
 
     pub fn ring(&self) {

@@ -1,37 +1,58 @@
-//! What pgrx does not bind, and bindings whose address the server needs.
+//! The server's functions that pgrx does not bind, those whose own address the server needs, and small
+//! helpers for calling C.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString};
+use std::sync::OnceLock;
 
 use pgrx::pg_sys;
 pub use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 use slotguard_model::Name;
 
-/// `PQcommMethods` of libpq/libpq.h.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct CommMethods {
-    pub comm_reset: unsafe extern "C-unwind" fn(),
-    pub flush: unsafe extern "C-unwind" fn() -> c_int,
-    pub flush_if_writable: unsafe extern "C-unwind" fn() -> c_int,
-    pub is_send_pending: unsafe extern "C-unwind" fn() -> bool,
-    pub putmessage: unsafe extern "C-unwind" fn(c_char, *const c_char, usize) -> c_int,
-    pub putmessage_noblock: unsafe extern "C-unwind" fn(c_char, *const c_char, usize),
+macro_rules! declare {
+    (
+        $($(#[$meta:meta])* struct $name:ident = $c_name:literal { $($field:ident: $type:ty,)* })*
+        constants { $($(#[$when:meta])* $constant:ident: $kind:ty = $value:literal == $c_value:literal;)* }
+    ) => {
+        $(
+            #[repr(C)]
+            #[derive(Clone, Copy)]
+            #[allow(non_snake_case)]
+            pub struct $name { $(pub $field: $type,)* }
+        )*
+        $($(#[$when])* pub const $constant: $kind = $value;)*
+    };
 }
 
-/// `XLogRecordBuffer` of replication/decode.h.
-#[repr(C)]
-pub struct RecordBuffer {
-    pub origptr: u64,
-    pub endptr: u64,
-    pub record: *mut pg_sys::XLogReaderState,
+include!("declared.rs");
+
+/// The functions that the extension has registered for a hook. Children of the postmaster inherit them.
+pub struct Registered<T>(OnceLock<T>);
+
+impl<T> Registered<T> {
+    pub const fn new() -> Registered<T> {
+        Registered(OnceLock::new())
+    }
+
+    /// Panics unless this is the first call, and the library is being preloaded. A hook that was installed
+    /// twice would chain to itself.
+    pub fn set(&self, value: T) {
+        // SAFETY: reads a global.
+        let is_preloading = unsafe { pg_sys::process_shared_preload_libraries_in_progress };
+        assert!(is_preloading && self.0.set(value).is_ok(), "a hook is installed once, while preloading");
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.get().is_some()
+    }
+
+    pub fn get(&self) -> &T {
+        self.0.get().expect("slotguard is preloaded")
+    }
 }
 
-/// `TimeLineHistoryEntry` of access/timeline.h.
-#[repr(C)]
-pub struct HistoryEntry {
-    pub tli: u32,
-    pub begin: u64,
-    pub end: u64,
+/// A resource manager's entry in the server's table.
+pub fn manager(id: usize) -> *mut pg_sys::RmgrData {
+    (&raw mut pg_sys::RmgrTable).cast::<pg_sys::RmgrData>().wrapping_add(id)
 }
 
 pub type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut c_void, c_int)>;
@@ -71,13 +92,34 @@ unsafe extern "C-unwind" {
     ) -> c_int;
     pub fn wal_segment_open(reader: *mut pg_sys::XLogReaderState, segment: u64, timeline: *mut u32);
     pub fn wal_segment_close(reader: *mut pg_sys::XLogReaderState);
-    pub fn pgstat_acquire_replslot(slot: *mut pg_sys::ReplicationSlot);
     pub fn pgstat_attach_shmem();
     pub fn pgstat_detach_shmem();
     pub fn SignalHandlerForConfigReload(signal: c_int);
     pub fn SignalHandlerForShutdownRequest(signal: c_int);
     pub fn die(signal: c_int);
     pub fn proc_exit(code: c_int) -> !;
+
+    // These are in macros.c.
+    pub fn slotguard_spin_acquire(lock: *mut pg_sys::slock_t);
+    pub fn slotguard_spin_release(lock: *mut pg_sys::slock_t);
+    pub safe fn slotguard_slot_allocation_lock() -> *mut pg_sys::LWLock;
+    pub safe fn slotguard_slot_control_lock() -> *mut pg_sys::LWLock;
+    pub fn slotguard_set_report(
+        code: c_int,
+        message: *const c_char,
+        detail: *const c_char,
+        detail_log: *const c_char,
+        hint: *const c_char,
+    );
+    pub fn slotguard_report(
+        level: c_int,
+        code: c_int,
+        message: *const c_char,
+        detail: *const c_char,
+        hint: *const c_char,
+        file: *const c_char,
+        line: c_int,
+    );
 }
 
 /// The bytes of a C string; none for a null pointer.
@@ -99,6 +141,10 @@ pub unsafe fn string(text: *const c_char) -> String {
 /// `text` up to its first zero byte, which text from the server never has.
 pub fn c_string(text: impl AsRef<[u8]>) -> CString {
     CString::new(text.as_ref().split(|&byte| byte == 0).next().unwrap_or_default()).unwrap_or_default()
+}
+
+pub fn or_null(text: &Option<CString>) -> *const c_char {
+    text.as_deref().map_or(std::ptr::null(), CStr::as_ptr)
 }
 
 pub fn c_name(name: &Name) -> *const c_char {

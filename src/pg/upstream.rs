@@ -8,13 +8,14 @@ use std::time::Duration;
 use pgrx::pg_sys;
 use slotguard_model::{Lsn, Timeline};
 
-use super::sys;
-use crate::error::Fault;
+use crate::log::{self, Error};
+use crate::memory::Switched;
+use crate::sys;
 
 /// Calls a function of libpqwalreceiver, which sets them all when it is loaded.
 macro_rules! walrcv {
     ($function:ident($($argument:expr),*)) => {{
-        let function = (*pg_sys::WalReceiverFunctions).$function.expect("libpqwalreceiver is loaded");
+        let function = pg_sys::WalReceiverFunctions.as_ref().and_then(|all| all.$function).expect("libpqwalreceiver is loaded");
         sys::guarded(|| function($($argument),*))
     }};
 }
@@ -23,13 +24,13 @@ pub struct Connection(*mut pg_sys::WalReceiverConn);
 
 impl Connection {
     /// Whether libpq can parse `conninfo`. Its complaint can quote a password, so none is passed on.
-    pub fn can_parse(conninfo: &str) -> Result<bool, Fault> {
+    pub fn can_parse(conninfo: &[u8]) -> Result<bool, Error> {
         let text = sys::c_string(conninfo);
         let text = text.as_ptr();
         // SAFETY: a C string, which is only read.
-        super::log::catch(|| unsafe {
+        log::catch(|| unsafe {
             pg_sys::load_file(c"libpqwalreceiver".as_ptr(), false);
-            let parsed = super::log::catch(|| {
+            let parsed: Result<(), Error> = log::catch(|| {
                 #[cfg(feature = "pg15")]
                 walrcv!(walrcv_check_conninfo(text));
                 #[cfg(not(feature = "pg15"))]
@@ -41,11 +42,12 @@ impl Connection {
     }
 
     /// Opens a physical replication connection. [`Connection::can_parse`] comes first.
-    pub fn open(conninfo: &str) -> Result<Connection, Fault> {
+    pub fn open(conninfo: &[u8]) -> Result<Connection, Error> {
         let text = sys::c_string(conninfo);
         let (text, name) = (text.as_ptr(), c"slotguard".as_ptr());
         let mut message: *mut c_char = std::ptr::null_mut();
         let error = &raw mut message;
+        let _memory = Switched::to_top();
         // SAFETY: C strings, which are only read. On failure the message is a C string.
         unsafe {
             #[cfg(feature = "pg15")]
@@ -54,11 +56,7 @@ impl Connection {
             let connection = walrcv!(walrcv_connect(text, false, false, name, error));
             #[cfg(any(feature = "pg17", feature = "pg18"))]
             let connection = walrcv!(walrcv_connect(text, true, false, false, name, error));
-            if connection.is_null() {
-                Err(Fault::new(sys::string(message)))
-            } else {
-                Ok(Connection(connection))
-            }
+            if connection.is_null() { Err(Error(sys::string(message))) } else { Ok(Connection(connection)) }
         }
     }
 
@@ -85,7 +83,7 @@ impl Connection {
             | pg_sys::WL_TIMEOUT
             | pg_sys::WL_EXIT_ON_PM_DEATH;
         loop {
-            super::wait::check_for_interrupts();
+            crate::wait::check_for_interrupts();
             // SAFETY: a streaming connection. Its buffer stays until the next call, which the borrow prevents.
             unsafe {
                 match walrcv!(walrcv_receive(connection, &raw mut data, &raw mut socket)) {

@@ -12,13 +12,12 @@ use std::ffi::c_int;
 
 use pgrx::{pg_guard, pg_sys};
 
-use super::sys;
+use crate::sys;
 
 const CACHE: c_int = pg_sys::SysCacheIdentifier::AMOID as c_int;
 
-/// # Safety
-/// Once, in the postmaster, whose children inherit the callback.
-pub(super) unsafe fn install() {
+/// The postmaster's children inherit the callback.
+pub(crate) fn install() {
     // SAFETY: only fills in a static array.
     unsafe { sys::guarded(|| sys::CacheRegisterSyscacheCallback(CACHE, look_again, 0.into())) };
 }
@@ -31,7 +30,7 @@ unsafe extern "C-unwind" fn look_again(_argument: pg_sys::Datum, _cache: c_int, 
 }
 
 /// The lower horizon must be in force already. Neither allocates nor raises an error.
-pub(super) fn announce_lower_horizon() {
+pub(crate) fn announce_lower_horizon() {
     let cc = pg_sys::SharedInvalCatcacheMsg { id: CACHE as i8, dbId: pg_sys::InvalidOid, hashValue: 1 };
     // SAFETY: one message, which is copied. Sending needs no place in the queue's readers.
     unsafe { pg_sys::SendSharedInvalidMessages(&pg_sys::SharedInvalidationMessage { cc }, 1) };

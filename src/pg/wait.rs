@@ -5,11 +5,8 @@ use std::time::Duration;
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
 
-use super::shmem::Signal;
-use super::sys;
-
-/// `FeBeWaitSetSocketPos` of libpq/libpq.h.
-const CLIENT_SOCKET: i32 = 0;
+use crate::shmem::Signal;
+use crate::sys;
 
 /// What `pg_stat_activity` shows. Before 17 every extension's wait has the one name "Extension".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,10 +38,11 @@ fn named_event(_name: &std::ffi::CStr) -> u32 {
     pg_sys::PG_WAIT_EXTENSION
 }
 
-/// Sleeps until `signal` is broadcast, a signal arrives, or for `timeout`; with `for_input`, which takes a
-/// client, also until that has sent something.
-/// No broadcast is missed that comes after `is_over` has said no. Raises a pending cancel. Returns
-/// whether there is input.
+/// Sleeps until `signal` is broadcast, this process's latch is set, or `timeout` has passed. With
+/// `for_input`, it also wakes when the client has sent something, and returns whether that happened.
+///
+/// `is_over` is asked after this process has joined the sleepers, so no later broadcast is missed. A pending
+/// cancel is raised as an error.
 pub fn pause(
     signal: &Signal,
     awaited: Awaited,
@@ -58,16 +56,16 @@ pub fn pause(
     unsafe {
         pg_sys::ResetLatch(pg_sys::MyLatch);
         check_for_interrupts();
-        let reloaded = super::process::reload_if_asked();
-        pg_sys::ConditionVariablePrepareToSleep(signal.0);
+        let reloaded = crate::process::reload_if_asked();
+        pg_sys::ConditionVariablePrepareToSleep(signal.variable());
         let mut woken = pg_sys::WaitEvent::default();
         if !reloaded && !is_over() {
             // Both use a set of events that the server keeps. Making one for each wait costs five system calls.
             let timeout = timeout.as_millis().max(1) as _;
-            if for_input {
+            if for_input && !sys::FeBeWaitSet.is_null() {
                 pg_sys::ModifyWaitEvent(
                     sys::FeBeWaitSet,
-                    CLIENT_SOCKET,
+                    sys::CLIENT_SOCKET,
                     pg_sys::WL_SOCKET_READABLE,
                     std::ptr::null_mut(),
                 );
@@ -80,7 +78,7 @@ pub fn pause(
         // 15 passes a wake-up on to the next sleeper unless this process is back on the list, and
         // sleepers would wake each other for ever. A sleep of no length puts it back.
         #[cfg(feature = "pg15")]
-        pg_sys::ConditionVariableTimedSleep(signal.0, 0, event);
+        pg_sys::ConditionVariableTimedSleep(signal.variable(), 0, event);
         pg_sys::ConditionVariableCancelSleep();
         // Whatever else the latch was set for is the business of the server's own loop.
         pg_sys::SetLatch(pg_sys::MyLatch);

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
+use std::mem::offset_of;
 use std::rc::Rc;
 
 use pgrx::pg_sys;
@@ -9,8 +10,7 @@ use slotguard_model::fork::History;
 use slotguard_model::record::PREFIX;
 use slotguard_model::{Lsn, Timeline};
 
-use super::sys;
-use super::wal_event::MessageHead;
+use crate::sys::{self, MessageHead};
 
 pub const PAGE_SIZE: u64 = pg_sys::XLOG_BLCKSZ as u64;
 
@@ -70,7 +70,7 @@ pub fn received() -> Lsn {
 /// The end of the WAL that can be read: replayed on a standby, and flushed on a primary. There it
 /// may lie within a record, as the WAL writer flushes by the page.
 pub fn end() -> Lsn {
-    if super::server::in_recovery() {
+    if crate::server::in_recovery() {
         return replayed().unwrap_or(Lsn::NONE);
     }
     // SAFETY: recovery is over, as this function requires.
@@ -79,7 +79,7 @@ pub fn end() -> Lsn {
 
 /// Like [`end`], but always the end of a record. On a primary it flushes what has been logged.
 pub fn end_of_records() -> Lsn {
-    if super::server::in_recovery() {
+    if crate::server::in_recovery() {
         return end();
     }
     // SAFETY: reads shared memory under a spinlock.
@@ -99,7 +99,7 @@ pub fn timeline() -> Timeline {
     let mut timeline = 0;
     // SAFETY: each reads shared memory, in the state that it requires.
     unsafe {
-        if super::server::in_recovery() {
+        if crate::server::in_recovery() {
             pg_sys::GetCurrentReplayRecPtr(&mut timeline);
         } else {
             timeline = pg_sys::GetWALInsertionTimeLine();
@@ -144,7 +144,14 @@ pub fn flush(lsn: Lsn) {
 /// an idle server checkpoint, log a standby snapshot, and switch segments for the archive.
 pub fn log(payload: &[u8]) -> (Lsn, Lsn) {
     let prefix = PREFIX.to_bytes_with_nul();
-    let head = MessageHead::of(prefix.len(), payload.len());
+    // Built in zeroed bytes, so that no uninitialized padding reaches the WAL.
+    let mut head = [0u8; size_of::<MessageHead>()];
+    for (at, size) in [
+        (offset_of!(MessageHead, prefix_size), prefix.len()),
+        (offset_of!(MessageHead, message_size), payload.len()),
+    ] {
+        head[at..][..size_of::<usize>()].copy_from_slice(&size.to_ne_bytes());
+    }
     // SAFETY: the server only reads the three buffers, which live until XLogInsert has returned. It
     // raises an error in recovery. ProcLastRecPtr is the start of this process's last record.
     let (start, end) = unsafe {
@@ -168,7 +175,7 @@ fn before_page_header(start: u64) -> Lsn {
 }
 
 /// The start of the record that follows one which ends at `end`.
-pub(super) fn after_page_header(end: Lsn) -> u64 {
+pub(crate) fn after_page_header(end: Lsn) -> u64 {
     end.0 + if end.0.is_multiple_of(PAGE_SIZE) { header_size(end.0) } else { 0 }
 }
 
@@ -204,5 +211,5 @@ pub fn begins_segment(page: &[u8], segment: Segment) -> bool {
     let header = unsafe { page.as_ptr().cast::<pg_sys::XLogLongPageHeaderData>().read_unaligned() };
     u32::from(header.std.xlp_magic) == pg_sys::XLOG_PAGE_MAGIC
         && header.std.xlp_pageaddr == segment.start().0
-        && header.xlp_sysid == super::server::system_id()
+        && header.xlp_sysid == crate::server::system_id()
 }

@@ -1,74 +1,14 @@
-//! The WAL records that slotguard cares for, as values.
+//! A decoded WAL record, and what it says about the primary and its transactions. `catalog_event` reads what
+//! it says about the catalog.
+
+use std::mem::offset_of;
 
 use pgrx::pg_sys::{self, RmgrIds};
 use slotguard_model::record::PREFIX;
+use slotguard_model::wal::{Mapping, PrimaryEvent, RelationFile};
 use slotguard_model::{Lsn, Timestamp, Xid};
 
-use super::sys;
-
-/// `xl_logical_message` of replication/message.h, up to its flexible array.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(super) struct MessageHead {
-    database: u32,
-    transactional: u8,
-    padding: [u8; 3],
-    prefix_size: usize,
-    message_size: usize,
-}
-
-impl MessageHead {
-    pub(super) fn of(prefix_size: usize, message_size: usize) -> MessageHead {
-        MessageHead { database: 0, transactional: 0, padding: [0; 3], prefix_size, message_size }
-    }
-}
-
-/// `xl_heap_rewrite_mapping` of access/heapam_xlog.h.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct MappingHead {
-    mapped_xid: u32,
-    database: u32,
-    relation: u32,
-    offset: libc::off_t,
-    count: u32,
-    start: u64,
-}
-
-/// The start of `xl_parameter_change` of access/xlog_internal.h.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Parameters {
-    limits: [i32; 5],
-    wal_level: i32,
-}
-
-// From catalog/pg_control.h, access/heapam_xlog.h and commands/dbcommands_xlog.h; the same on 15 to 18.
-const CHECKPOINT_ONLINE: u8 = 0x10;
-const PARAMETER_CHANGE: u8 = 0x60;
-const HEAP2_REWRITE: u8 = 0x00;
-const HEAP_OPERATION: u8 = 0x70;
-const DATABASE_DROP: u8 = 0x20;
-
-/// What a standby's follower must see.
-pub enum Event<'a> {
-    /// The payload of a slotguard record.
-    Record(&'a [u8]),
-    Checkpoint {
-        redo: Lsn,
-        began: Timestamp,
-    },
-    WalLevelLowered,
-}
-
-/// A piece of a file in `pg_logical/mappings`, which VACUUM FULL or CLUSTER of a catalog writes.
-pub struct Mapping<'a> {
-    pub file_name: String,
-    /// Slots that restart at or before this need the file.
-    pub lsn: Lsn,
-    pub offset: u64,
-    pub bytes: &'a [u8],
-}
+use crate::sys::{self, MappingHead, MessageHead};
 
 pub enum TwoPhase {
     Prepare { database: u32, xid: Xid, gid: String },
@@ -81,16 +21,18 @@ pub enum TwoPhase {
 pub struct WalRecord<'a> {
     pub start: Lsn,
     pub end: Lsn,
-    manager: u32,
-    info: u8,
-    xid: Xid,
-    data: &'a [u8],
+    pub(crate) manager: u32,
+    pub(crate) info: u32,
+    pub(crate) xid: Xid,
+    pub(crate) data: &'a [u8],
+    /// A pointer, because the record's blocks lie beyond the end of this struct.
+    decoded: *const pg_sys::DecodedXLogRecord,
 }
 
 impl<'a> WalRecord<'a> {
     /// # Safety
     /// `reader` has just decoded a record, and reads no other during `'a`.
-    pub(super) unsafe fn of(reader: *mut pg_sys::XLogReaderState) -> WalRecord<'a> {
+    pub(crate) unsafe fn of(reader: *mut pg_sys::XLogReaderState) -> WalRecord<'a> {
         // SAFETY: the caller's.
         let (reader, record) = unsafe { (&*reader, &*(*reader).record) };
         let data = match record.main_data_len {
@@ -102,7 +44,8 @@ impl<'a> WalRecord<'a> {
             start: Lsn(reader.ReadRecPtr),
             end: Lsn(reader.EndRecPtr),
             manager: record.header.xl_rmid.into(),
-            info: record.header.xl_info & 0xF0,
+            info: u32::from(record.header.xl_info) & pg_sys::XLR_RMGR_INFO_MASK,
+            decoded: reader.record,
             xid: Xid(record.header.xl_xid.into()),
             data,
         }
@@ -118,29 +61,60 @@ impl<'a> WalRecord<'a> {
         Some((unsafe { head.as_ptr().cast::<T>().read_unaligned() }, rest))
     }
 
-    /// Neither allocates nor panics: replay calls it.
-    pub fn event(&self) -> Option<Event<'a>> {
+    pub(crate) fn u32_at(&self, offset: usize) -> Option<u32> {
+        self.data.get(offset..)?.first_chunk().copied().map(u32::from_ne_bytes)
+    }
+
+    /// With wal_level = logical, the first record of a subtransaction names its top-level transaction.
+    pub(crate) fn top_level_xid(&self) -> Xid {
+        // SAFETY: the record is live during `'a`.
+        Xid(unsafe { (*self.decoded).toplevel_xid }.into())
+    }
+
+    /// The relation that one of the record's block references is to.
+    pub(crate) fn file_of_block(&self, id: usize) -> Option<RelationFile> {
+        // SAFETY: the record is live during `'a`, and has an entry for each block up to `max_block_id`.
+        let block = unsafe {
+            let blocks = (&raw const (*self.decoded).blocks).cast::<pg_sys::DecodedBkpBlock>();
+            (id as i32 <= (*self.decoded).max_block_id).then(|| &*blocks.add(id))?
+        };
+        #[cfg(feature = "pg15")]
+        let file = || (block.rnode.dbNode, block.rnode.relNode);
+        #[cfg(not(feature = "pg15"))]
+        let file = || (block.rlocator.dbOid, block.rlocator.relNumber);
+        let (database, number) = block.in_use.then(file)?;
+        Some(RelationFile { database: database.to_u32(), number: number.to_u32() })
+    }
+
+    /// For a running-transactions record: every transaction before this one has ended.
+    pub(crate) fn oldest_running(&self) -> Option<Xid> {
+        self.u32_at(offset_of!(pg_sys::xl_running_xacts, oldestRunningXid)).map(Xid)
+    }
+
+    /// Neither allocates nor panics, because replay calls it.
+    pub fn primary_event(&self) -> Option<PrimaryEvent<'a>> {
         match (self.manager, self.info) {
             (RmgrIds::RM_LOGICALMSG_ID, _) => {
                 // SAFETY: integers alone.
                 let (head, rest) = unsafe { self.head::<MessageHead>() }?;
                 let (prefix, payload) = rest.split_at_checked(head.prefix_size)?;
                 // Any role can emit a message with any prefix, but only from within a database.
-                let ours =
-                    head.database == 0 && head.transactional == 0 && prefix == PREFIX.to_bytes_with_nul();
-                ours.then_some(Event::Record(payload))
+                let ours = head.dbId == 0 && head.transactional == 0 && prefix == PREFIX.to_bytes_with_nul();
+                ours.then_some(PrimaryEvent::Record(payload))
             }
-            (RmgrIds::RM_XLOG_ID, CHECKPOINT_ONLINE) => {
+            (RmgrIds::RM_XLOG_ID, pg_sys::XLOG_CHECKPOINT_ONLINE) => {
                 // SAFETY: that is what such a record holds.
                 let (checkpoint, _) = unsafe { self.head::<pg_sys::CheckPoint>() }?;
                 let began = Timestamp::from_unix_seconds(checkpoint.time);
-                Some(Event::Checkpoint { redo: Lsn(checkpoint.redo), began })
+                Some(PrimaryEvent::Checkpoint { redo: Lsn(checkpoint.redo), began })
             }
-            (RmgrIds::RM_XLOG_ID, PARAMETER_CHANGE) => {
-                // SAFETY: integers alone.
-                let (parameters, _) = unsafe { self.head::<Parameters>() }?;
-                let lowered = parameters.wal_level < pg_sys::WalLevel::WAL_LEVEL_LOGICAL as i32;
-                lowered.then_some(Event::WalLevelLowered)
+            (RmgrIds::RM_XLOG_ID, pg_sys::XLOG_CHECKPOINT_SHUTDOWN | pg_sys::XLOG_END_OF_RECOVERY) => {
+                Some(PrimaryEvent::Restart)
+            }
+            (RmgrIds::RM_XLOG_ID, pg_sys::XLOG_PARAMETER_CHANGE) => {
+                let level = self.u32_at(offset_of!(pg_sys::xl_parameter_change, wal_level))?;
+                let lowered = level < pg_sys::WalLevel::WAL_LEVEL_LOGICAL;
+                lowered.then_some(PrimaryEvent::WalLevelLowered)
             }
             _ => None,
         }
@@ -148,20 +122,28 @@ impl<'a> WalRecord<'a> {
 
     /// Neither allocates nor panics: replay calls it.
     pub fn dropped_database(&self) -> Option<u32> {
-        if (self.manager, self.info) != (RmgrIds::RM_DBASE_ID, DATABASE_DROP) {
+        if (self.manager, self.info) != (RmgrIds::RM_DBASE_ID, sys::XLOG_DBASE_DROP) {
             return None;
         }
-        // SAFETY: an integer, with which `xl_dbase_drop_rec` begins.
-        unsafe { self.head::<u32>() }.map(|(database, _)| database)
+        self.u32_at(sys::DROPPED_DATABASE_AT)
     }
 
     pub fn mapping(&self) -> Option<Mapping<'a>> {
-        if (self.manager, self.info & HEAP_OPERATION) != (RmgrIds::RM_HEAP2_ID, HEAP2_REWRITE) {
+        if (self.manager, self.info & sys::XLOG_HEAP_OPMASK)
+            != (RmgrIds::RM_HEAP2_ID, sys::XLOG_HEAP2_REWRITE)
+        {
             return None;
         }
         // SAFETY: integers alone.
         let (head, bytes) = unsafe { self.head::<MappingHead>() }?;
-        let MappingHead { mapped_xid, database, relation, offset, start, .. } = head;
+        let MappingHead {
+            mapped_xid,
+            mapped_db: database,
+            mapped_rel: relation,
+            offset,
+            start_lsn: start,
+            ..
+        } = head;
         let (high, low) = Lsn(start).halves();
         // LOGICAL_REWRITE_FORMAT of access/rewriteheap.h.
         let file_name =
@@ -177,25 +159,25 @@ impl<'a> WalRecord<'a> {
         // SAFETY: each parser gets the kind of record that it is for, which the reader keeps aligned,
         // and only reads it.
         unsafe {
-            match u32::from(self.info) & pg_sys::XLOG_XACT_OPMASK {
+            match self.info & pg_sys::XLOG_XACT_OPMASK {
                 pg_sys::XLOG_XACT_PREPARE => {
                     let mut parsed = pg_sys::xl_xact_parsed_prepare::default();
-                    pg_sys::ParsePrepareRecord(self.info, data.cast(), &mut parsed);
+                    pg_sys::ParsePrepareRecord(self.info as u8, data.cast(), &mut parsed);
                     let (database, xid) = (parsed.dbId.to_u32(), Xid(parsed.twophase_xid.into()));
                     Some(TwoPhase::Prepare {
                         database,
                         xid,
-                        gid: super::server::printable(sys::bytes(parsed.twophase_gid.as_ptr())),
+                        gid: crate::server::printable(sys::bytes(parsed.twophase_gid.as_ptr())),
                     })
                 }
                 pg_sys::XLOG_XACT_COMMIT_PREPARED => {
                     let mut parsed = pg_sys::xl_xact_parsed_commit::default();
-                    pg_sys::ParseCommitRecord(self.info, data.cast(), &mut parsed);
+                    pg_sys::ParseCommitRecord(self.info as u8, data.cast(), &mut parsed);
                     Some(TwoPhase::Commit(Xid(parsed.twophase_xid.into())))
                 }
                 pg_sys::XLOG_XACT_ABORT_PREPARED => {
                     let mut parsed = pg_sys::xl_xact_parsed_abort::default();
-                    pg_sys::ParseAbortRecord(self.info, data.cast(), &mut parsed);
+                    pg_sys::ParseAbortRecord(self.info as u8, data.cast(), &mut parsed);
                     Some(TwoPhase::Abort(Xid(parsed.twophase_xid.into())))
                 }
                 _ => None,
@@ -205,8 +187,7 @@ impl<'a> WalRecord<'a> {
 
     /// The top-level transactions that a running-transactions record lists.
     pub fn running(&self) -> Vec<Xid> {
-        let is_list =
-            (self.manager, u32::from(self.info)) == (RmgrIds::RM_STANDBY_ID, pg_sys::XLOG_RUNNING_XACTS);
+        let is_list = (self.manager, self.info) == (RmgrIds::RM_STANDBY_ID, pg_sys::XLOG_RUNNING_XACTS);
         // SAFETY: that is what such a record holds; the ids follow.
         let Some((head, ids)) = is_list.then(|| unsafe { self.head::<pg_sys::xl_running_xacts>() }).flatten()
         else {

@@ -9,7 +9,6 @@ use slotguard_model::{Lsn, Xid};
 
 use crate::error::Fault;
 use crate::failpoint;
-use crate::pg::log;
 use crate::pg::slots::{self, Held, Persistency, Slot};
 use crate::survey::Found;
 
@@ -46,7 +45,9 @@ impl Pin {
     }
 
     pub fn forget_unread() {
-        slots::find(&PIN).filter(is_pin).and_then(|pin| pin.change(|slot| slot.state.confirmed = Lsn::NONE));
+        slots::find(&PIN)
+            .filter(is_pin)
+            .and_then(|pin| slots::change(&pin, |slot| slot.state.confirmed = Lsn::NONE));
     }
 
     /// None if there is no room for it, or its name is taken.
@@ -57,7 +58,7 @@ impl Pin {
         failpoint::pass("pin_create")?;
         let held = Held::create(&PIN, None);
         held.persist();
-        Ok(Some(Pin(Slot { holder: None, ..held.slot() })))
+        Ok(Some(Pin(Slot { active_pid: None, ..held.slot() })))
     }
 
     pub fn slot(&self) -> &Slot {
@@ -66,8 +67,8 @@ impl Pin {
 
     /// Keeps tools that drop inactive slots away from it.
     pub fn occupy(&self) {
-        if self.0.holder.is_none() {
-            self.0.occupy();
+        if self.0.active_pid.is_none() {
+            slots::occupy(&self.0);
         }
     }
 
@@ -85,12 +86,12 @@ impl Pin {
             failpoint::pass("pin_lower")?;
             let mut sources =
                 found.iter().filter(|found| found.state().is_logical() && found.state().horizon() == horizon);
-            if !sources.any(|source| self.0.lower_horizon(horizon, &source.slot)) {
+            if !sources.any(|source| slots::lower_horizon(&self.0, horizon, &source.slot)) {
                 return Ok(false);
             }
             let before = std::mem::replace(&mut self.0.effective_catalog_xmin, horizon);
             // If it is not on disk it is put back, so that the next pass does it all again.
-            log::catch(|| failpoint::pass("pin_save").map(|()| self.0.save()))
+            crate::error::catch(|| failpoint::pass("pin_save").map(|()| slots::save(&self.0)))
                 .inspect_err(|_| self.set(before))?;
         }
         Ok(true)
@@ -107,7 +108,9 @@ impl Pin {
     }
 
     fn set(&self, horizon: Xid) {
-        self.0.change(|slot| (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon));
+        slots::change(&self.0, |slot| {
+            (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon)
+        });
         slots::recompute();
     }
 

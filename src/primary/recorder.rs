@@ -21,8 +21,8 @@ use super::pin::Pin;
 use super::snapshots::{Cargo, Shipped};
 use crate::consumer::barrier::Recovery;
 use crate::error::Fault;
-use crate::pg::slots::Persistency;
-use crate::pg::{log, process, server, wal};
+use crate::pg::slots::{self, Persistency};
+use crate::pg::{process, server, wal};
 use crate::shared::shared;
 use crate::survey::{self, Found, Survey};
 use crate::worker::{TICK, report};
@@ -115,7 +115,7 @@ impl Recorder {
         let needs_pin = seen.iter().any(|sighting| sighting.entry.state.is_valid());
         let mut pin = Pin::find(self.survey.found());
         if needs_pin && pin.is_none() {
-            pin = log::catch(Pin::create).inspect_err(report).unwrap_or(None);
+            pin = crate::error::catch(Pin::create).inspect_err(report).unwrap_or(None);
             // Nothing has held the catalog for the earlier records.
             scope = if pin.is_some() { Scope::Whole } else { scope };
         }
@@ -202,7 +202,7 @@ impl Recorder {
         let found = self.survey.found();
         let mut allowed = BTreeMap::new();
         let sight = |(found, guarded): (&Found, bool)| {
-            let active = found.slot.holder.is_some();
+            let active = found.slot.active_pid.is_some();
             // Nothing can be said of the slot just now, and its last record still holds.
             if let (Tagged::Unreadable(_), Some(last)) = (&found.tagged, self.journal.get(&found.slot.name()))
             {
@@ -261,7 +261,7 @@ impl Recorder {
         let (shared, by_name) = (shared(), self.by_name());
         let slots: Vec<_> = record.slots.iter().map(|entry| by_name[&entry.state.name].slot).collect();
         // A record before a checkpoint is not replayed after a crash, so the checkpoint must save the slot.
-        slots.iter().for_each(|slot| slot.mark_dirty());
+        slots.iter().for_each(slots::mark_dirty);
         failpoint::pass("record_write")?;
         let (start, end) = wal::log(&payload);
         self.journal.commit(record, start, end);
@@ -291,7 +291,7 @@ impl Recorder {
     fn note_tablesync_use(&mut self) {
         let known = std::mem::take(&mut self.tablesync);
         for found in self.survey.found().iter().filter(|found| Tablesync::of(found.state()).is_some()) {
-            if found.slot.holder.is_some() || !known.contains(&found.slot.name()) {
+            if found.slot.active_pid.is_some() || !known.contains(&found.slot.name()) {
                 shared().seats[found.slot.index].last_used.set(server::now());
             }
             self.tablesync.insert(found.slot.name());

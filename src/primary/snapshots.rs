@@ -11,7 +11,7 @@ use slotguard_model::record::{RECORD_LIMIT, SNAPSHOT_LIMIT, Snapshot};
 use slotguard_model::slot::SlotState;
 
 use crate::error::Fault;
-use crate::pg::slots::Slot;
+use crate::pg::slots::{self, Slot};
 use crate::{failpoint, files};
 
 pub enum Shipped {
@@ -43,7 +43,7 @@ impl Cargo {
             self.listing()?.range(state.restart..).next().copied().filter(|&lsn| lsn <= state.confirmed);
         let loaded = first.map_or(Ok(true), |lsn| self.load(lsn))?;
         let unmoved =
-            slot.reread().is_some_and(|now| now.state.restart == state.restart && now.state.is_valid());
+            slots::reread(slot).is_some_and(|now| now.state.restart == state.restart && now.state.is_valid());
         Ok(if loaded && unmoved { Shipped::Yes(first) } else { Shipped::Overtaken })
     }
 

@@ -14,10 +14,9 @@ use slotguard_model::slot::{ANCHOR, SlotState};
 use slotguard_model::stored::{FILE_LIMIT, FollowerState, Stored};
 use slotguard_model::{Lsn, Name, Xid};
 
-use super::replay::Turn;
 use super::trail::Trail;
 use crate::error::Fault;
-use crate::pg::log::{self, Message};
+use crate::pg::log::Message;
 use crate::pg::server;
 use crate::pg::slots::{self, Held, Slot};
 use crate::pg::wal::{self, Segment};
@@ -120,7 +119,7 @@ impl Anchor {
             (_, Some(slot)) if !is_anchor(&slot.state) => Err(Reason::NameClash { name: ANCHOR }),
             (valid, _) if !server::in_recovery() => valid.ok_or(Reason::NoRecord),
             (_, None) if slots::free_places() == 0 => Err(Reason::NoFreeSlot { limit: slots::limit() }),
-            _ => match log::catch(|| self.hold(existing, trail)).inspect_err(report) {
+            _ => match crate::error::catch(|| self.hold(existing, trail)).inspect_err(report) {
                 Ok(Some(slot)) => Ok(slot),
                 Ok(None) => Err(Reason::CatchingUp { read: trail.position, replayed: trail.goal() }),
                 Err(fault) => Err(fault.into()),
@@ -163,24 +162,21 @@ impl Anchor {
             slot.effective_catalog_xmin = catalog_xmin;
         };
         let Some(old) = existing else {
-            let Some(_turn) = Turn::try_take() else { return Ok(None) };
             failpoint::pass("anchor_create")?;
-            let held = Held::create(&ANCHOR, None);
-            let slot = held.define(place);
-            held.persist();
+            let slot = Held::create(&ANCHOR, None).publish(place);
             slots::recompute();
             self.reservation.extend(wal::redo());
-            return Ok(slot);
+            return Ok(Some(slot));
         };
         if !old.state.is_valid() {
-            if !old.prepare_revival() {
+            if !slots::prepare_revival(&old) {
                 return Ok(None);
             }
             // What it says of the files that are kept is no longer true.
             files::remove(&state_path())?;
         }
         // An invalidation that has come since the survey must be seen by the next pass.
-        let new = old.change(|slot| {
+        let new = slots::change(&old, |slot| {
             if slot.state.invalidated == old.state.invalidated {
                 place(slot);
             }
@@ -192,7 +188,7 @@ impl Anchor {
         if !old.state.is_valid() || restart < old.state.restart {
             self.reservation.extend(wal::redo());
             failpoint::pass("anchor_save")?;
-            new.save();
+            slots::save(&new);
         }
         Ok(Some(new))
     }
@@ -213,7 +209,7 @@ impl Anchor {
         let (floor, position, path) = (Anchor::floor(trail), trail.position, state_path());
         // The anchor may rise to the floor without another save.
         let kept_from = self.kept_from.max(floor);
-        let outcome = log::catch(|| {
+        let outcome = crate::error::catch(|| {
             // Recovery must not be able to end before the point that the file describes.
             wal::flush(position);
             let state = FollowerState { position, kept_from, ledger: trail.ledger.clone() };

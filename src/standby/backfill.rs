@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
+use slotguard_model::wal::Mapping;
 
 use super::anchor::Anchor;
 use super::fetcher;
@@ -22,7 +23,6 @@ use crate::pg::log::Message;
 use crate::pg::process::Fetcher;
 use crate::pg::reader::{ReadError, Reader};
 use crate::pg::wal::{self, Segment};
-use crate::pg::wal_event::Mapping;
 use crate::pg::{server, slots};
 use crate::shared::{Fetch, shared};
 use crate::worker::{SLICE, report};

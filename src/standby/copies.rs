@@ -17,10 +17,9 @@ use slotguard_model::{Lsn, Name, Xid};
 use super::anchor::{self, Anchor};
 use super::backfill::Backfill;
 use super::facts::{self, Facts};
-use super::replay::Turn;
 use super::trail::Trail;
 use crate::error::Fault;
-use crate::pg::log::{self, Message};
+use crate::pg::log::Message;
 use crate::pg::server;
 use crate::pg::slots::{self, Held, Slot};
 use crate::pg::wal::{self, Segment};
@@ -235,7 +234,7 @@ impl<'a> Pass<'a> {
             (slot.state, slot.synced) = (state, state.failover);
             slot.effective_catalog_xmin = state.catalog_xmin.raised_to(floor);
         };
-        // Under the slot's spinlock: a horizon that `place` does not see, replay applies itself.
+        // Under the exclusive control lock: a horizon that `place` does not see, replay applies itself.
         let install = move |slot: &mut Slot| {
             place(slot);
             shared().seats[slot.index].set_copy(Some(&state));
@@ -248,7 +247,7 @@ impl<'a> Pass<'a> {
                 if wanted == found.slot && is_copy(found) {
                     return Ok(());
                 }
-                log::catch(|| update(found, entry, is_copy(found), install))
+                crate::error::catch(|| update(found, entry, is_copy(found), install))
                     .inspect(|new| self.updated.extend(new))
                     .map(|new| new.is_some())
             }
@@ -279,27 +278,16 @@ fn tag_as_copy(slot: &Slot, entry: &Entry) -> Result<(), Fault> {
 }
 
 /// False if it cannot be done just now. A crash or an error on the way leaves no slot.
-pub fn create(entry: &Entry, place: impl FnOnce(&mut Slot)) -> Result<bool, Fault> {
-    // The turn outlasts the cleanup after an error, which releases the slot.
-    let turn = Turn::try_take().filter(|_| facts::database_exists(entry.state.database));
-    if turn.is_none() {
+pub fn create(entry: &Entry, place: impl FnMut(&mut Slot)) -> Result<bool, Fault> {
+    if !facts::database_exists(entry.state.database) {
         return Ok(false);
     }
-    log::catch(|| {
+    crate::error::catch(|| {
         failpoint::pass("copy_create")?;
         let held = Held::create(&entry.state.name, None);
         tag_as_copy(&held.slot(), entry)?;
-        // The server asserts at promotion that nobody holds a synced slot, so that flag comes last.
-        let mut synced = false;
-        held.define(|slot| {
-            place(slot);
-            synced = std::mem::take(&mut slot.synced);
-        });
         failpoint::pass("copy_persist")?;
-        held.persist();
-        let made = held.slot();
-        drop(held);
-        made.change(|slot| slot.synced = synced);
+        held.publish(place);
         Ok(true)
     })
 }
@@ -309,14 +297,14 @@ fn update(
     found: &Found,
     entry: &Entry,
     is_copy: bool,
-    place: impl FnOnce(&mut Slot),
+    mut place: impl FnMut(&mut Slot),
 ) -> Result<Option<Slot>, Fault> {
     failpoint::pass("copy_update")?;
     let (old, mut is_placed) = (found.slot, false);
-    if !(old.state.is_valid() || old.prepare_revival()) {
+    if !(old.state.is_valid() || slots::prepare_revival(&old)) {
         return Ok(None);
     }
-    let new = old.change(|slot| {
+    let new = slots::change(&old, |slot| {
         is_placed = slot.state == old.state;
         if is_placed {
             place(slot);
@@ -330,7 +318,7 @@ fn update(
     if !(is_copy && (moved_forward || new.state == old.state)) {
         failpoint::pass("copy_save")?;
         slots::recompute();
-        new.save();
+        slots::save(&new);
     }
     // The tag comes last. Beside another slot's state, it would pass that off as a copy that is ahead.
     if !is_copy {
@@ -341,7 +329,7 @@ fn update(
 
 /// Leaves the slot in place, unusable and holding nothing.
 pub fn invalidate(slot: &Slot) {
-    slot.change(|slot| {
+    slots::change(slot, |slot| {
         slot.state = slot.state.invalidated_by(slot.state.invalidated.unwrap_or(Invalidation::WalRemoved));
         slot.effective_catalog_xmin = Xid::NONE;
     });
@@ -351,8 +339,8 @@ pub fn invalidate(slot: &Slot) {
 
 /// A slot that cannot be saved now stays dirty, and the next checkpoint tries again.
 pub fn save(slot: &Slot) {
-    let saved = log::catch(|| {
-        slot.save();
+    let saved = crate::error::catch(|| {
+        slots::save(slot);
         Ok(())
     });
     saved.unwrap_or_else(|fault| report(&fault));
@@ -360,17 +348,20 @@ pub fn save(slot: &Slot) {
 
 /// False if it cannot be done just now.
 pub fn remove(slot: &Slot) -> bool {
-    let Some(_turn) = Turn::try_take() else { return false };
-    match slot.reread() {
-        None => true,
-        Some(now) if now.holder.is_some() => false,
-        Some(_) => log::catch(|| {
-            failpoint::pass("copy_drop")?;
-            slot.change(|slot| slot.synced = false);
-            Held::acquire(&slot.name()).discard();
-            Ok(())
-        })
+    crate::error::catch(|| failpoint::pass("copy_drop").map(|()| slots::drop_if_free(slot)))
         .inspect_err(report)
-        .is_ok(),
-    }
+        == Ok(true)
+}
+
+/// The catalog_xmin that hot standby feedback should carry: that of this node's own slots. The primary
+/// holds the catalog for the copies anyway, and with no physical slot it would hold user tables back too.
+pub fn catalog_xmin_for_feedback(of_all_slots: Xid) -> Xid {
+    let is_users = |slot: &Slot| {
+        slot.state.is_valid()
+            && !anchor::is_anchor(&slot.state)
+            && !shared().seats[slot.index].has_copy(&slot.state)
+    };
+    let of_users =
+        || Xid::oldest(slots::all().into_iter().filter(is_users).map(|slot| slot.effective_catalog_xmin));
+    of_all_slots.get().map_or(Xid::NONE, |_| of_users())
 }

@@ -16,7 +16,7 @@ use slotguard_model::{Lsn, Timeline, conninfo};
 use crate::error::Fault;
 use crate::pg::upstream::{self, Connection};
 use crate::pg::wal::{self, PAGE_SIZE, Segment};
-use crate::pg::{log, process, server, wait};
+use crate::pg::{process, server, wait};
 use crate::shared::{Note, shared};
 use crate::{failpoint, files};
 
@@ -54,13 +54,14 @@ pub fn run() -> ! {
 
     let from_upstream = || {
         let conninfo = conninfo()?;
-        let fault = log::catch(|| stream_all(&conninfo, missing, &history)).err()?;
+        let fault = crate::error::catch(|| stream_all(&conninfo, missing, &history)).err()?;
         Some(format!("primary_conninfo: {}", conninfo::without_secrets(&fault.to_string(), &conninfo)))
     };
     let from_archive = || {
         let command = restore_command()?;
         let fault =
-            log::catch(|| missing().try_for_each(|segment| restore(&command, segment, &history))).err()?;
+            crate::error::catch(|| missing().try_for_each(|segment| restore(&command, segment, &history)))
+                .err()?;
         Some(format!("restore_command: {fault}"))
     };
     let problems = if order.archive_first {
@@ -108,7 +109,7 @@ fn stream_all<I: Iterator<Item = Segment>>(
     missing: impl Fn() -> I,
     history: &History,
 ) -> Result<(), Fault> {
-    if !Connection::can_parse(conninfo)? {
+    if !Connection::can_parse(conninfo.as_bytes())? {
         return Err(Fault::new("it is not a valid connection string"));
     }
     let conninfo = conninfo::with(conninfo, "application_name", APPLICATION_NAME);
@@ -130,7 +131,7 @@ fn stream(
     timeline: Timeline,
     history: &History,
 ) -> Result<(), Fault> {
-    let mut connection = Connection::open(conninfo)?;
+    let mut connection = Connection::open(conninfo.as_bytes())?;
     if connection.system_id() != Some(server::system_id()) {
         return Err(Fault::new("the server there belongs to another cluster"));
     }

@@ -16,7 +16,7 @@ use super::copies::{self, Ending, Pass};
 use super::facts::Facts;
 use super::trail::{Progress, Trail};
 use crate::error::Fault;
-use crate::pg::{log, process, server, slots, wal};
+use crate::pg::{process, server, slots, wal};
 use crate::primary::pin::Pin;
 use crate::shared::shared;
 use crate::survey::{Found, Survey};
@@ -113,7 +113,7 @@ impl Follower {
         if audit || self.audited.elapsed() >= AUDIT_EVERY {
             self.survey.forget();
             (self.facts, self.audited) = (Facts::default(), Instant::now());
-            let renewed = log::catch(|| {
+            let renewed = crate::error::catch(|| {
                 slots::renew_statistics();
                 Ok(())
             });
@@ -274,7 +274,7 @@ fn tend(found: &[Found], ledger: &Ledger) {
         let here = found_by_place.next_if(|found| found.slot.index == index);
         seat.set_copy(here.filter(|found| is_moved(found) || has_lost_its_tag(found)).map(Found::state));
         if let Some(found) = here.filter(|found| found.is_recorded() || anchor::is_anchor(found.state())) {
-            found.slot.set_idle_clock(false);
+            slots::set_idle_clock(&found.slot, false);
         }
     }
     if let Some(pin) = Pin::find(found) {

@@ -2,7 +2,7 @@
 
 mod anchor;
 mod backfill;
-mod copies;
+pub mod copies;
 mod facts;
 pub mod fetcher;
 pub mod follower;

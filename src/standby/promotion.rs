@@ -97,7 +97,7 @@ impl Takeover {
             // A consumer that took a slot before it was changed is refused at its first record, and
             // lets go. One that takes it from here on finds it as it will stay.
             let all = Found::all();
-            let is_held = all.iter().any(|found| found.tag().is_some() && found.slot.holder.is_some());
+            let is_held = all.iter().any(|found| found.tag().is_some() && found.slot.active_pid.is_some());
             let is_unread = self.inherits && all.iter().any(is_unreadable);
             if self.inherits {
                 self.follower.review(Progress::CaughtUp, true, Some(Ending { just_now: self.promoted }));
@@ -197,14 +197,14 @@ impl Takeover {
             let known =
                 self.known(&found.slot.name()).filter(|known| Some(known.entry.id) == found.tagged.id());
             let floor = found.tag().and_then(|tag| tag.floor);
-            let changed = found.slot.change(|slot| {
+            let changed = slots::change(&found.slot, |slot| {
                 let state = known.map_or(slot.state, |known| copy::restored(&slot.state, &known.entry.state));
                 slot.state = floor.map_or(state, |floor| floor.lift(state));
             });
             if let Some(changed) = changed.filter(|changed| changed.state != found.slot.state) {
                 // As in the server, a horizon takes effect only once it is on disk.
                 copies::save(&changed);
-                changed.change(|slot| slot.effective_catalog_xmin = slot.state.catalog_xmin);
+                slots::change(&changed, |slot| slot.effective_catalog_xmin = slot.state.catalog_xmin);
                 any = true;
             }
         }
@@ -244,7 +244,7 @@ impl Takeover {
     /// A slot that this node had when it was last a primary.
     fn keep_own(&self, found: &Found) {
         let Some(Custody::Recorded { timeline, .. }) = found.tag().map(|tag| tag.custody) else { return };
-        found.slot.set_idle_clock(true);
+        slots::set_idle_clock(&found.slot, true);
         let unused_since = |fork: &Fork| found.state().confirmed <= fork.lsn;
         match self.history.fork_from(timeline).filter(unused_since) {
             // Another node has been the primary in between, and nothing shows that it held the catalog.
@@ -275,7 +275,7 @@ impl Takeover {
                 if let Some(SlotState { two_phase: true, two_phase_at, .. }) =
                     known.map(|known| known.entry.state)
                 {
-                    found.slot.change(|slot| {
+                    slots::change(&found.slot, |slot| {
                         (slot.state.two_phase, slot.state.two_phase_at) = (true, two_phase_at)
                     });
                 }
@@ -283,7 +283,7 @@ impl Takeover {
             }
             Some(reason) => lose(&found.slot, &reason.detail()),
         }
-        found.slot.set_idle_clock(true);
+        slots::set_idle_clock(&found.slot, true);
         copies::save(&found.slot);
         self.adopt(&found.slot, known);
     }

@@ -6,10 +6,11 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use slotguard_model::record::Record;
+use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Timeline, Xid};
 
 use super::anchor;
-use crate::pg::wal_event::{Event, WalRecord};
+use crate::pg::wal_event::WalRecord;
 use crate::pg::{server, slots};
 use crate::primary::pin::Pin;
 use crate::shared::shared;
@@ -41,7 +42,7 @@ pub fn on_start(target: Timeline) {
 
 /// Tells the follower where to read, so that it can skip the rest of the WAL.
 pub fn on_record(record: WalRecord<'_>, target: Timeline) {
-    let Some(event) = record.event() else { return };
+    let Some(event) = record.primary_event() else { return };
     let (shared, replay) = (shared(), &shared().replay);
     replay.target_timeline.store(target.0, SeqCst);
     // The end comes first: whoever has taken `first_unread` then reads far enough.
@@ -51,7 +52,7 @@ pub fn on_record(record: WalRecord<'_>, target: Timeline) {
     if !replay.is_archive_recovery.load(SeqCst) {
         return;
     }
-    if let Event::Record(payload) = event
+    if let PrimaryEvent::Record(payload) = event
         && let Some(horizon) = Record::peek_horizon(payload)
         && replay.horizon() != Some(horizon)
     {
@@ -67,7 +68,7 @@ pub fn on_record(record: WalRecord<'_>, target: Timeline) {
 /// ends here, the anchor must hold the catalog for slots that have no copy yet.
 fn move_horizon(horizon: Xid) {
     let shared = shared();
-    // The follower reads this under each slot's spinlock, so neither undoes the other's work.
+    // The follower reads this under the exclusive control lock, so neither undoes the other's work.
     shared.replay.set_horizon(horizon);
     slots::change_each(|slot| {
         if !slot.state.is_valid() {
@@ -97,47 +98,4 @@ pub fn on_end() {
     slots::recompute_for_every_session();
     replay.has_ended.store(true, SeqCst);
     shared().worker.doorbell.ring();
-}
-
-/// Replay of DROP DATABASE is fatal if one of the database's slots is held, so it takes turns with
-/// the follower's making and dropping of copies. This is no LWLock, because that replay must take
-/// interrupts.
-pub struct Turn(());
-
-impl Turn {
-    const FREE: u8 = 0;
-    const FOLLOWER: u8 = 1;
-    const REPLAY: u8 = 2;
-
-    fn pass(from: u8, to: u8) -> bool {
-        shared().replay.turn.compare_exchange(from, to, SeqCst, SeqCst).is_ok()
-    }
-
-    /// The follower never waits for replay.
-    pub fn try_take() -> Option<Turn> {
-        Turn::pass(Turn::FREE, Turn::FOLLOWER).then(|| Turn(()))
-    }
-
-    pub fn abandon() {
-        Turn::pass(Turn::FOLLOWER, Turn::FREE);
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        Turn::abandon();
-    }
-}
-
-/// The follower's turn lasts for the fsyncs of one slot. Going on without it would stop the server.
-pub fn before_database_record(record: WalRecord<'_>) {
-    wait(Duration::MAX, || Turn::pass(Turn::FREE, Turn::REPLAY));
-    if let Some(database) = record.dropped_database() {
-        slots::prepare_drop(database);
-    }
-}
-
-pub fn after_database_record() {
-    Turn::pass(Turn::REPLAY, Turn::FREE);
-    ask::nudge();
 }

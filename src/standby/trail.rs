@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use slotguard_model::Lsn;
 use slotguard_model::ledger::Ledger;
 use slotguard_model::record::{Record, Unreadable};
+use slotguard_model::wal::PrimaryEvent;
 
 use crate::error::Fault;
 use crate::failpoint;
@@ -16,7 +17,6 @@ use crate::pg::log::Message;
 use crate::pg::reader::{ReadError, Reader};
 use crate::pg::server;
 use crate::pg::wal::{self, Segment};
-use crate::pg::wal_event::Event;
 use crate::shared::shared;
 use crate::worker::{SLICE, report};
 
@@ -119,8 +119,8 @@ impl Trail {
         let mut reader = Reader::new(super::wal_files(), from, self.scan_until);
         for count in 1u64.. {
             let Some(record) = reader.read()? else { break };
-            match record.event() {
-                Some(Event::Record(payload)) => {
+            match record.primary_event() {
+                Some(PrimaryEvent::Record(payload)) => {
                     match Record::decode(payload) {
                         Ok(decoded) => {
                             stats.last_record_at.set(decoded.at);
@@ -130,9 +130,9 @@ impl Trail {
                     }
                     stats.records_read.fetch_add(1, Relaxed);
                 }
-                Some(Event::Checkpoint { redo, began }) => self.ledger.note_checkpoint(redo, began),
-                Some(Event::WalLevelLowered) => self.ledger.note_wal_level_lowered(),
-                None => {}
+                Some(PrimaryEvent::Checkpoint { redo, began }) => self.ledger.note_checkpoint(redo, began),
+                Some(PrimaryEvent::WalLevelLowered) => self.ledger.note_wal_level_lowered(),
+                Some(PrimaryEvent::Restart) | None => {}
             }
             self.position = record.end;
             if count.is_multiple_of(256) && began.elapsed() >= SLICE {

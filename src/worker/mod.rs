@@ -12,13 +12,12 @@ use slotguard_model::journal::Scope;
 use self::announce::Announcer;
 pub use self::announce::report;
 use crate::error::Fault;
-use crate::pg::log::{self, Message};
+use crate::pg::log::Message;
 use crate::pg::{process, server, slots, wal};
 use crate::primary::recorder::Recorder;
 use crate::shared::shared;
 use crate::standby::follower::Follower;
 use crate::standby::promotion::Takeover;
-use crate::standby::replay;
 
 /// How often the worker looks when nothing wakes it. Walsenders and replay do wake it; a slot that is
 /// dropped or copied through SQL, and the start of a checkpoint, are noticed by looking.
@@ -70,8 +69,9 @@ impl Role {
                 let whole = shared.worker.wants_whole.swap(false, SeqCst);
                 // The first pass makes the pin. If that fails, the slots hold their own catalog, and
                 // their consumers must not be shut out.
-                let outcome =
-                    log::catch(|| recorder.pass(if whole { Scope::Whole } else { Scope::Changes }, asked));
+                let outcome = crate::error::catch(|| {
+                    recorder.pass(if whole { Scope::Whole } else { Scope::Changes }, asked)
+                });
                 if !shared.taken_over.swap(true, SeqCst) {
                     shared.epoch.fetch_add(1, SeqCst);
                     shared.progress.broadcast();
@@ -136,7 +136,7 @@ pub fn run() -> ! {
             let reloaded = process::reload_if_asked();
             let ticket = shared.worker.asked.load(SeqCst);
             let asked = ticket > shared.worker.answered.load(SeqCst);
-            let outcome = log::catch(|| role.pass(asked || reloaded)).inspect_err(report);
+            let outcome = crate::error::catch(|| role.pass(asked || reloaded)).inspect_err(report);
             if asked || announced.is_none_or(|at| at.elapsed() >= ANNOUNCE_EVERY) {
                 let mut board = role.board();
                 if let (Some(board), Err(fault)) = (&mut board, &outcome) {
@@ -155,7 +155,7 @@ pub fn run() -> ! {
         });
         process::sleep(sleep);
     }
-    let _ = log::catch(|| role.finish()).inspect_err(report);
+    let _ = crate::error::catch(|| role.finish()).inspect_err(report);
     drop(role);
     process::exit(!server::is_stopping())
 }
@@ -170,6 +170,5 @@ fn answer(ticket: u64, board: Board) {
 
 fn leave() {
     slots::let_go();
-    replay::Turn::abandon();
     shared().worker.pid.store(0, SeqCst);
 }

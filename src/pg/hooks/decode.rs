@@ -4,22 +4,34 @@
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 use slotguard_model::Lsn;
 
-use super::manager;
-use crate::consumer::session;
-use crate::pg::decoding::Decoding;
-use crate::pg::sys;
+use crate::decoding::Decoding;
+use crate::sys::{self, RESOURCE_MANAGERS, Registered, manager};
+
+pub struct Hooks {
+    /// Gets the end of the record that is about to be decoded. It may wait, or raise an error. If it
+    /// returns false, the record is skipped.
+    pub before_record: fn(Decoding<'_>, Lsn) -> bool,
+}
 
 type Decode = unsafe extern "C-unwind" fn(*mut pg_sys::LogicalDecodingContext, *mut pg_sys::XLogRecordBuffer);
 
-/// RM_MAX_ID + 1.
-const MANAGERS: usize = 256;
-static mut ORIGINAL: [Option<Decode>; MANAGERS] = [None; MANAGERS];
+static HOOKS: Registered<Hooks> = Registered::new();
+static mut ORIGINAL: [Option<Decode>; RESOURCE_MANAGERS] = [None; RESOURCE_MANAGERS];
+static mut PREVIOUS_REQUEST: pg_sys::shmem_request_hook_type = None;
 
-/// # Safety
-/// Once, in the postmaster.
-pub(super) unsafe fn install() {
-    for id in 0..MANAGERS {
-        // SAFETY: the table has MANAGERS entries, and those in use have a name.
+pub fn install(hooks: Hooks) {
+    HOOKS.set(hooks);
+    // SAFETY: `set` has checked that this runs once, while preloading.
+    unsafe { PREVIOUS_REQUEST = (&raw mut pg_sys::shmem_request_hook).replace(Some(wrap_managers)) };
+}
+
+/// This is a shmem_request_hook because that runs once, when every library has been preloaded and so
+/// every custom resource manager is registered.
+unsafe extern "C-unwind" fn wrap_managers() {
+    // SAFETY: the hook before this one.
+    unsafe { PREVIOUS_REQUEST.inspect(|previous| previous()) };
+    for id in 0..RESOURCE_MANAGERS {
+        // SAFETY: the table has that many entries, and those in use have a name.
         unsafe {
             let entry = &mut *manager(id);
             if !entry.rm_name.is_null() {
@@ -36,11 +48,10 @@ unsafe extern "C-unwind" fn decode(
     // SAFETY: the server passes its context, and a buffer whose reader stands on the record.
     unsafe {
         let sys::RecordBuffer { origptr, endptr, record } = *buffer.cast::<sys::RecordBuffer>();
-        let (decoding, end) = (Decoding(context), Lsn(endptr));
-        if !session::is_clear(decoding, end) && !pgrx_extern_c_guard(|| session::clear(decoding, end)) {
+        if !pgrx_extern_c_guard(|| (HOOKS.get().before_record)(Decoding::new(context), Lsn(endptr))) {
             return;
         }
-        let header = &(*(*record).record).header;
+        let header = &(*(*record.cast::<pg_sys::XLogReaderState>()).record).header;
         match ORIGINAL[usize::from(header.xl_rmid)] {
             Some(original) => original(context, buffer),
             // What the server does for a manager that has no decoder.

@@ -1,14 +1,27 @@
-//! Replay, in the startup process. An error here would stop the server, so a panic is swallowed, and
-//! the handlers call nothing of the server's that can raise one, short of a lack of memory.
-
-use std::panic::{AssertUnwindSafe, catch_unwind};
+//! Replay, in the startup process. An error there would stop the server, so each registered function runs
+//! under `log::contain`, which logs a failure and lets replay go on.
 
 use pgrx::pg_sys::{self, RmgrIds};
 use slotguard_model::Timeline;
 
-use super::manager;
-use crate::pg::wal_event::WalRecord;
-use crate::standby::replay;
+use crate::log::contain;
+use crate::sys::{Registered, manager};
+use crate::wal_event::WalRecord;
+use crate::{slots, visibility};
+
+/// A `Timeline` argument is the timeline that recovery is heading for.
+pub struct Hooks {
+    /// Redo is about to begin. Neither this nor `on_end` runs if there is nothing to redo.
+    pub on_start: fn(Timeline),
+    /// A logical message, or a record of the XLOG resource manager, has been replayed.
+    pub on_record: fn(WalRecord<'_>, Timeline),
+    /// CREATE DATABASE or DROP DATABASE has been replayed.
+    pub after_database_record: fn(),
+    /// Redo has ended, and the server is still in recovery.
+    pub on_end: fn(),
+}
+
+static HOOKS: Registered<Hooks> = Registered::new();
 
 type Redo = Option<unsafe extern "C-unwind" fn(*mut pg_sys::XLogReaderState)>;
 type Step = Option<unsafe extern "C-unwind" fn()>;
@@ -19,9 +32,10 @@ static mut DATABASE_REDO: Redo = None;
 static mut STARTUP: Step = None;
 static mut CLEANUP: Step = None;
 
-/// # Safety
-/// Once, in the postmaster.
-pub(super) unsafe fn install() {
+pub fn install(hooks: Hooks) {
+    HOOKS.set(hooks);
+    // Replay can move a horizon back, which sessions must then be told of.
+    visibility::install();
     // SAFETY: built-in entries of a table that is writable on 15 and later.
     unsafe {
         let message = &mut *manager(RmgrIds::RM_LOGICALMSG_ID as usize);
@@ -31,10 +45,6 @@ pub(super) unsafe fn install() {
         XLOG_REDO = (*manager(RmgrIds::RM_XLOG_ID as usize)).rm_redo.replace(redo_xlog);
         DATABASE_REDO = (*manager(RmgrIds::RM_DBASE_ID as usize)).rm_redo.replace(redo_database);
     }
-}
-
-fn quietly(work: impl FnOnce()) {
-    let _ = catch_unwind(AssertUnwindSafe(work));
 }
 
 fn target_timeline() -> Timeline {
@@ -50,7 +60,7 @@ unsafe fn redo_and_tell(reader: *mut pg_sys::XLogReaderState, original: Redo) {
         if let Some(original) = original {
             original(reader);
         }
-        quietly(|| replay::on_record(WalRecord::of(reader), target_timeline()));
+        contain(|| (HOOKS.get().on_record)(WalRecord::of(reader), target_timeline()));
     }
 }
 
@@ -67,20 +77,22 @@ unsafe extern "C-unwind" fn redo_xlog(reader: *mut pg_sys::XLogReaderState) {
 unsafe extern "C-unwind" fn redo_database(reader: *mut pg_sys::XLogReaderState) {
     // SAFETY: the server passes the reader of the record that it replays.
     let record = unsafe { WalRecord::of(reader) };
-    quietly(|| replay::before_database_record(record));
+    if let Some(database) = record.dropped_database() {
+        contain(|| slots::prepare_drop(database));
+    }
     // SAFETY: the manager's own function, with the server's argument.
     unsafe { DATABASE_REDO.inspect(|original| original(reader)) };
-    quietly(replay::after_database_record);
+    contain(HOOKS.get().after_database_record);
 }
 
 unsafe extern "C-unwind" fn startup() {
     // SAFETY: the function that was there before.
     unsafe { STARTUP.inspect(|previous| previous()) };
-    quietly(|| replay::on_start(target_timeline()));
+    contain(|| (HOOKS.get().on_start)(target_timeline()));
 }
 
 unsafe extern "C-unwind" fn cleanup() {
     // SAFETY: the function that was there before.
     unsafe { CLEANUP.inspect(|previous| previous()) };
-    quietly(replay::on_end);
+    contain(HOOKS.get().on_end);
 }

@@ -4,9 +4,19 @@ use std::ffi::{c_char, c_int, c_void};
 
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 
-use crate::consumer::{gate, subscription};
-use crate::pg::sys;
-use crate::worker::ask;
+use crate::sys::{self, Registered};
+
+/// The server calls the first two when it sets up an expression with the function, before it runs that.
+pub struct Hooks {
+    /// A function that lists, makes, drops or reads logical slots. The argument says whether it is
+    /// pg_logical_slot_get_changes or its binary form, which move the slot.
+    pub before_slot_function: fn(bool),
+    pub before_backup_stop: fn(),
+    /// Only on 17 and later, where subscriptions have the `failover` option.
+    pub before_subscription_command: fn(&SubscriptionCommand),
+}
+
+static HOOKS: Registered<Hooks> = Registered::new();
 
 /// The functions that list, make, drop or read logical slots.
 const SLOT_FUNCTIONS: [u32; 11] = [
@@ -36,13 +46,12 @@ pub struct SubscriptionCommand {
     pub failover: Option<bool>,
 }
 
-/// # Safety
-/// Once, in the postmaster.
-pub(super) unsafe fn install() {
-    // SAFETY: the caller's.
+pub fn install(hooks: Hooks) {
+    HOOKS.set(hooks);
+    // SAFETY: `set` has checked that this runs once, while preloading.
     unsafe {
         PREVIOUS_ACCESS = (&raw mut pg_sys::object_access_hook).replace(Some(on_access));
-        if crate::pg::server::HAS_FAILOVER_FLAG {
+        if crate::server::HAS_FAILOVER_FLAG {
             PREVIOUS_UTILITY = (&raw mut pg_sys::ProcessUtility_hook).replace(Some(on_utility));
         }
     }
@@ -62,11 +71,11 @@ unsafe extern "C-unwind" fn on_access(
             return;
         }
         if object.to_u32() == pg_sys::F_PG_BACKUP_STOP {
-            pgrx_extern_c_guard(ask::record_for_backup);
+            pgrx_extern_c_guard(HOOKS.get().before_backup_stop);
         } else if SLOT_FUNCTIONS.contains(&object.to_u32()) {
             let getters =
                 [pg_sys::F_PG_LOGICAL_SLOT_GET_CHANGES, pg_sys::F_PG_LOGICAL_SLOT_GET_BINARY_CHANGES];
-            pgrx_extern_c_guard(|| gate::before_slot_function(getters.contains(&object.to_u32())));
+            pgrx_extern_c_guard(|| (HOOKS.get().before_slot_function)(getters.contains(&object.to_u32())));
         }
     }
 }
@@ -98,7 +107,7 @@ unsafe extern "C-unwind" fn on_utility(
     unsafe {
         pgrx_extern_c_guard(|| {
             if let Some(command) = subscription_command((*planned).utilityStmt) {
-                subscription::check(&command);
+                (HOOKS.get().before_subscription_command)(&command);
             }
         });
         let next = PREVIOUS_UTILITY.unwrap_or(standard_ProcessUtility);

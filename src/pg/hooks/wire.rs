@@ -6,8 +6,31 @@ use std::ffi::{c_char, c_int, c_void};
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 use slotguard_model::Lsn;
 
-use crate::consumer::walsender::{self, Reply};
-use crate::pg::sys::{self, CommMethods};
+use super::plugin_error;
+use crate::sys::{self, CommMethods, Registered};
+
+/// The protocol messages by which a walsender answers a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reply {
+    RowDescription,
+    CopyBoth,
+    CommandComplete,
+    ReadyForQuery,
+}
+
+/// All of these run in walsenders alone.
+pub struct Hooks {
+    /// The walsender is about to flush its output, which it does in each turn of its loops.
+    pub on_turn: fn(),
+    /// Nothing of the reply has been sent yet, so this may wait, send a notice or raise an error.
+    pub before_reply: fn(Reply),
+    /// The walsender is about to send CopyDone.
+    pub on_copy_done: fn(),
+    /// Gets the position in a keepalive, and returns the one to send. None drops the keepalive.
+    pub keepalive: fn(Lsn) -> Option<Lsn>,
+}
+
+static HOOKS: Registered<Hooks> = Registered::new();
 
 /// The first byte of a keepalive, its position, its time and its request for a reply.
 const KEEPALIVE_SIZE: usize = 1 + 8 + 8 + 1;
@@ -15,10 +38,9 @@ const KEEPALIVE_SIZE: usize = 1 + 8 + 8 + 1;
 static mut PREVIOUS_HOOK: sys::AuthenticationHook = None;
 static mut PREVIOUS: *const CommMethods = std::ptr::null();
 
-/// # Safety
-/// Once, in the postmaster.
-pub(super) unsafe fn install() {
-    // SAFETY: the caller's.
+pub fn install(hooks: Hooks) {
+    HOOKS.set(hooks);
+    // SAFETY: `set` has checked that this runs once, while preloading.
     unsafe { PREVIOUS_HOOK = (&raw mut sys::ClientAuthentication_hook).replace(Some(authenticated)) };
 }
 
@@ -37,7 +59,7 @@ unsafe extern "C-unwind" fn authenticated(port: *mut c_void, status: c_int) {
 unsafe extern "C-unwind" fn flush_if_writable() -> c_int {
     // SAFETY: PREVIOUS was set before this was installed.
     unsafe {
-        pgrx_extern_c_guard(walsender::on_turn);
+        pgrx_extern_c_guard(HOOKS.get().on_turn);
         ((*PREVIOUS).flush_if_writable)()
     }
 }
@@ -54,7 +76,10 @@ unsafe extern "C-unwind" fn putmessage(kind: c_char, body: *const c_char, length
     // the handler runs, so it may send a notice or raise an error.
     unsafe {
         if let Some(reply) = reply {
-            pgrx_extern_c_guard(|| walsender::before(reply));
+            pgrx_extern_c_guard(|| (HOOKS.get().before_reply)(reply));
+        }
+        if reply == Some(Reply::ReadyForQuery) {
+            plugin_error::watch_walsender();
         }
         ((*PREVIOUS).putmessage)(kind, body, length)
     }
@@ -65,11 +90,12 @@ unsafe extern "C-unwind" fn putmessage_noblock(kind: c_char, mut body: *const c_
     // SAFETY: PREVIOUS was set before this was installed, and `body` has `length` bytes.
     unsafe {
         match kind.to_ne_bytes() {
-            [b'c'] => walsender::on_copy_done(),
+            [b'c'] => pgrx_extern_c_guard(HOOKS.get().on_copy_done),
             [b'd'] if length == KEEPALIVE_SIZE && body.cast::<u8>().read() == b'k' => {
                 keepalive = body.cast::<[u8; KEEPALIVE_SIZE]>().read();
                 let position = keepalive[1..9].as_mut_ptr().cast::<[u8; 8]>();
-                let Some(allowed) = walsender::keepalive(Lsn(u64::from_be_bytes(position.read()))) else {
+                let sent = Lsn(u64::from_be_bytes(position.read()));
+                let Some(allowed) = pgrx_extern_c_guard(|| (HOOKS.get().keepalive)(sent)) else {
                     return;
                 };
                 position.write(allowed.0.to_be_bytes());

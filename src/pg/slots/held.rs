@@ -2,13 +2,17 @@
 
 use pgrx::pg_sys::{self, ReplicationSlotPersistency as Raw};
 use slotguard_model::Name;
+use slotguard_model::slot::{Persistency, Slot};
 
-use super::{Persistency, Slot, mine, statistics};
-use crate::pg::lock::spinning;
-use crate::pg::sys::c_name;
+use super::array::{freeze, is_present, mine, pointer, read};
+use super::edit::{change_at, save_frozen};
+use super::layout::set_dirty;
+use super::statistics;
+use crate::lock::{Lock, spinning};
+use crate::sys::c_name;
 
 /// The slot that this process holds. Dropping the guard releases it, which drops an ephemeral slot.
-/// After a server error that is left to [`crate::pg::log::catch`] or [`crate::pg::log::releasing_slot`].
+/// After a server error that is left to [`crate::log::catch`] or [`crate::log::releasing_slot`].
 #[must_use]
 pub struct Held(());
 
@@ -45,17 +49,53 @@ impl Held {
         mine().expect("a Held stands for this process's slot")
     }
 
-    /// Makes a logical slot of one that was made without a database, by [`Slot::change`].
-    pub fn define(&self, edit: impl FnOnce(&mut Slot)) -> Option<Slot> {
-        let slot = self.slot().change(edit);
-        // SAFETY: the slot that is held.
-        unsafe { statistics::renew([pg_sys::MyReplicationSlot]) };
-        slot
+    /// Turns an ephemeral physical slot into what `edit` makes of it, and saves it. See [`super::change`] for
+    /// what `edit` may do.
+    ///
+    /// The slot gets its database, becomes persistent and is released in one step, under the exclusive
+    /// control lock. Replay of DROP DATABASE looks at the slots under that lock, and so never finds this
+    /// one active. An error before that step, or a crash before the save, leaves no slot. If the save
+    /// fails, the slot stays, and the next checkpoint saves it.
+    pub fn publish(self, edit: impl FnMut(&mut Slot)) -> Slot {
+        let index = self.slot().index;
+        let slot = pointer(index);
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        let now = crate::server::now().0;
+        // Nobody can drop the slot before it has its statistics and is on disk.
+        let frozen = freeze();
+        let control = Lock::slot_control().exclusive();
+        change_at(&control, index, edit);
+        // SAFETY: what ReplicationSlotPersist and ReplicationSlotRelease do to the slot that is held.
+        unsafe {
+            spinning(&raw mut (*slot).mutex, || {
+                ((*slot).data.persistency, (*slot).active_pid) = (Raw::RS_PERSISTENT, 0);
+                #[cfg(any(feature = "pg17", feature = "pg18"))]
+                {
+                    (*slot).inactive_since = now;
+                }
+                set_dirty(slot);
+            });
+            pg_sys::MyReplicationSlot = std::ptr::null_mut();
+        }
+        let published = read(index);
+        drop(control);
+        // SAFETY: the slot stays in use while the slots are frozen.
+        unsafe {
+            pg_sys::ConditionVariableBroadcast(&raw mut (*slot).active_cv);
+            if published.state.is_logical() {
+                statistics::renew([slot]);
+            }
+        }
+        save_frozen(&frozen, &published);
+        published
     }
 
+    /// Makes an ephemeral slot persistent, and saves it.
     pub fn persist(&self) {
-        // SAFETY: a slot is held, and `Held` is only persisted while it is ephemeral.
-        unsafe { pg_sys::ReplicationSlotPersist() };
+        if self.slot().persistency != Persistency::Persistent {
+            // SAFETY: a slot is held, and it is not persistent yet.
+            unsafe { pg_sys::ReplicationSlotPersist() };
+        }
     }
 
     /// Drops the slot, even one that the server would keep for its own sync.
@@ -67,11 +107,56 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         // An error in here, during another's unwinding, would abort the process.
-        if !std::thread::panicking() {
+        if !std::thread::panicking() && mine().is_some() {
             // SAFETY: a slot is held.
             unsafe { pg_sys::ReplicationSlotRelease() };
         }
     }
+}
+
+/// Drops a slot unless some process has acquired it. Returns whether the slot is gone.
+///
+/// The slot loses its database, becomes ephemeral and is acquired in one step, under the exclusive control
+/// lock. So replay of DROP DATABASE either drops it first, or no longer counts it as the database's.
+pub fn drop_if_free(slot: &Slot) -> bool {
+    assert!(mine().is_none(), "this process already holds a replication slot");
+    let (raw, me) = (pointer(slot.index), crate::process::pid());
+    // The server drops a slot's statistics under this lock.
+    let allocation = Lock::slot_allocation().exclusive();
+    let control = Lock::slot_control().exclusive();
+    if !is_present(&control, slot) {
+        return true;
+    }
+    // SAFETY: a comparison and assignments under the slot's spinlock.
+    let database = unsafe {
+        spinning(&raw mut (*raw).mutex, || {
+            ((*raw).active_pid == 0).then(|| {
+                ((*raw).active_pid, (*raw).data.persistency) = (me, Raw::RS_EPHEMERAL);
+                #[cfg(any(feature = "pg17", feature = "pg18"))]
+                {
+                    ((*raw).data.synced, (*raw).data.failover) = (0, false);
+                }
+                std::mem::replace(&mut (*raw).data.database, pg_sys::InvalidOid)
+            })
+        })
+    };
+    let Some(database) = database else { return false };
+    // SAFETY: the slot is marked as this process's, as ReplicationSlotAcquire would leave it.
+    unsafe { pg_sys::MyReplicationSlot = raw };
+    let held = Held(());
+    drop(control);
+    if database != pg_sys::InvalidOid {
+        // The server drops the statistics of logical slots alone, and an entry that has outlived its slot
+        // makes the write of all statistics fail at shutdown.
+        // SAFETY: the slot is held, and so is the lock. Taking a reference first revives a dropped entry.
+        unsafe {
+            pg_sys::pgstat_acquire_replslot(raw);
+            pg_sys::pgstat_drop_replslot(raw);
+        }
+    }
+    drop(allocation);
+    drop(held);
+    true
 }
 
 /// Runs `work` with this process's new slot ephemeral again, so that the slot is dropped if `work`
@@ -82,14 +167,15 @@ pub fn provisionally(work: impl FnOnce()) {
         set_my_persistency(Raw::RS_EPHEMERAL);
     }
     work();
-    if persistent {
+    if persistent && mine().is_some() {
         // SAFETY: the slot is still held, and ephemeral. A checkpoint may have saved it as such.
         unsafe { pg_sys::ReplicationSlotPersist() };
     }
 }
 
 fn set_my_persistency(persistency: Raw::Type) {
-    // SAFETY: the callers hold a slot; one assignment under its spinlock.
+    assert!(mine().is_some(), "this process holds no replication slot");
+    // SAFETY: a slot is held; one assignment under its spinlock.
     unsafe {
         let slot = pg_sys::MyReplicationSlot;
         spinning(&raw mut (*slot).mutex, || (*slot).data.persistency = persistency);

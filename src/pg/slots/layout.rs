@@ -3,10 +3,8 @@
 use std::ffi::c_char;
 
 use pgrx::pg_sys::{self, ReplicationSlot, ReplicationSlotPersistency as Raw};
-use slotguard_model::slot::{Invalidation, SlotState};
+use slotguard_model::slot::{Invalidation, Persistency, Slot, SlotState};
 use slotguard_model::{Lsn, Name, Xid};
-
-use super::{Persistency, Slot};
 
 pub(super) fn name_of(name: &pg_sys::NameData) -> Name {
     Name::truncated(&name.data.map(|byte| byte.to_ne_bytes()[0]))
@@ -16,7 +14,7 @@ pub(super) fn name_of(name: &pg_sys::NameData) -> Name {
 /// The caller holds the slot's spinlock.
 pub(super) unsafe fn fields(slot: *mut ReplicationSlot, index: usize) -> Slot {
     // SAFETY: the caller's.
-    let (data, holder, effective) =
+    let (data, pid, effective) =
         unsafe { (&(*slot).data, (*slot).active_pid, (*slot).effective_catalog_xmin) };
     #[cfg(any(feature = "pg15", feature = "pg16"))]
     let (failover, synced) = (false, false);
@@ -41,7 +39,7 @@ pub(super) unsafe fn fields(slot: *mut ReplicationSlot, index: usize) -> Slot {
             Raw::RS_EPHEMERAL => Persistency::Ephemeral,
             _ => Persistency::Temporary,
         },
-        holder: (holder != 0).then_some(holder),
+        active_pid: (pid != 0).then_some(pid),
         synced,
         effective_catalog_xmin: Xid(effective.into()),
         xmin: Xid(data.xmin.into()),

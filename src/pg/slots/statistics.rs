@@ -1,18 +1,20 @@
 //! Keeps a slot's statistics in a state in which the server can drop them.
 //!
-//! They go by the slot's place. Once dropped, they linger while any process refers to them, and to
-//! drop them again is an error, which is fatal in replay. Taking a reference brings them back. 16
-//! drops them when it invalidates a slot too, and again when that slot is dropped or invalidated anew.
+//! The server keys a slot's statistics by its place in the array. A dropped entry lingers while any process
+//! refers to it. Dropping it again is an error, which is fatal in replay, but taking a reference revives it.
+//! 16 also drops the entry when it invalidates a slot, and again when that slot is dropped or invalidated anew.
 
 use pgrx::pg_sys::{self, ReplicationSlot};
+use slotguard_model::slot::Slot;
 
-use super::{Slot, all, freeze, is_in_use, limit, pointer, read};
-use crate::pg::lock::Lock;
-use crate::pg::sys;
+use super::array::{all, freeze, is_in_use, limit, pointer, read, reread};
+use crate::lock::Lock;
+use crate::sys;
 
 const DROPPED_AT_INVALIDATION: bool = cfg!(feature = "pg16");
 
-/// For the worker, which has no statistics of its own pending.
+/// Gives each slot a live entry, and keeps no reference to it. This discards the process's pending
+/// statistics, of which the worker has none.
 ///
 /// # Safety
 /// Each of `slots` is in use, and stays so meanwhile. No lock on the slots' array is held.
@@ -31,23 +33,22 @@ pub(super) unsafe fn renew(slots: impl IntoIterator<Item = *mut ReplicationSlot>
     }
 }
 
-impl Slot {
-    /// Comes before the worker makes an invalidated slot valid again. False while the server holds it.
-    pub fn prepare_revival(&self) -> bool {
-        if !DROPPED_AT_INVALIDATION {
-            return true;
-        }
-        let _frozen = freeze();
-        let is_free = self.reread().is_some_and(|slot| slot.holder.is_none());
-        if is_free {
-            // SAFETY: no slot is dropped while they are frozen.
-            unsafe { renew([pointer(self.index)]) };
-        }
-        is_free
+/// The worker calls this before it makes an invalidated slot valid again. Returns false if it must try
+/// later, because the process that invalidated the slot still has it.
+pub fn prepare_revival(slot: &Slot) -> bool {
+    if !DROPPED_AT_INVALIDATION {
+        return true;
     }
+    let _frozen = freeze();
+    let is_free = reread(slot).is_some_and(|slot| slot.active_pid.is_none());
+    if is_free {
+        // SAFETY: no slot is dropped while they are frozen.
+        unsafe { renew([pointer(slot.index)]) };
+    }
+    is_free
 }
 
-/// For now and then: the server drops the statistics just after it lets go of the slot that it has
+/// The worker calls this now and then. The server drops the statistics just after it lets go of the slot that it has
 /// invalidated, so a revival can come in between.
 pub fn renew_statistics() {
     if DROPPED_AT_INVALIDATION {
@@ -58,7 +59,7 @@ pub fn renew_statistics() {
     }
 }
 
-/// Comes before replay drops a database, and with it the slots and the references that this takes.
+/// Revives the entries of a database's slots, which replay is about to drop.
 pub fn prepare_drop(database: u32) {
     if !DROPPED_AT_INVALIDATION {
         return;
@@ -66,9 +67,8 @@ pub fn prepare_drop(database: u32) {
     let _frozen = freeze();
     for index in 0..limit() {
         if is_of(index, database) {
-            // SAFETY: no slot is dropped while they are frozen. Only a lack of memory raises an error,
-            // and that ends the startup process without unwinding, as it does anywhere in replay.
-            unsafe { sys::pgstat_acquire_replslot(pointer(index)) };
+            // SAFETY: no slot is dropped while they are frozen.
+            unsafe { pg_sys::pgstat_acquire_replslot(pointer(index)) };
         }
     }
 }

@@ -1,0 +1,28 @@
+//! Safe wrappers over the PostgreSQL server, and its hooks. All of slotguard's `unsafe` code, and every
+//! difference between majors, is in this crate. It decides nothing: the hooks and the workers call
+//! functions that the extension registers while it is preloaded.
+//!
+//! Two facts underlie most SAFETY comments. A server process has one thread, so its globals are never
+//! touched concurrently. And pgrx's `pg_sys` functions turn a server error into a Rust panic, so that no
+//! longjmp skips a Rust frame; `sys::guarded` does the same for functions that pgrx does not bind.
+
+pub mod access;
+pub mod catalog_event;
+pub mod client;
+pub mod decoding;
+pub mod guc;
+pub mod hooks;
+pub mod lock;
+pub mod log;
+mod memory;
+pub mod process;
+pub mod reader;
+pub mod server;
+pub mod shmem;
+pub mod slots;
+mod sys;
+pub mod upstream;
+mod visibility;
+pub mod wait;
+pub mod wal;
+pub mod wal_event;

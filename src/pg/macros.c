@@ -1,0 +1,75 @@
+/*
+ * The server's macros that Rust needs, as functions. sys.rs declares them.
+ */
+#include "postgres.h"
+
+/* libpq.h would need these libraries' headers, and nothing that is checked here depends on them. */
+#undef ENABLE_GSS
+#undef USE_OPENSSL
+
+#include "access/heapam_xlog.h"
+#include "access/nbtxlog.h"
+#include "access/timeline.h"
+#include "access/visibilitymapdefs.h"
+#include "catalog/storage_xlog.h"
+#include "commands/dbcommands_xlog.h"
+#include "libpq/libpq.h"
+#include "replication/decode.h"
+#include "replication/message.h"
+#include "replication/snapbuild.h"
+#include "storage/lwlock.h"
+#include "storage/spin.h"
+#include "storage/standbydefs.h"
+
+/* build.rs writes this from declared.rs. */
+#include "assertions.h"
+
+void
+slotguard_spin_acquire(slock_t *lock)
+{
+	SpinLockAcquire(lock);
+}
+
+void
+slotguard_spin_release(slock_t *lock)
+{
+	SpinLockRelease(lock);
+}
+
+LWLock *
+slotguard_slot_allocation_lock(void)
+{
+	return ReplicationSlotAllocationLock;
+}
+
+LWLock *
+slotguard_slot_control_lock(void)
+{
+	return ReplicationSlotControlLock;
+}
+
+/* Sets the fields of the report that the server is building. NULL leaves a field as it is. */
+void
+slotguard_set_report(int code, const char *message, const char *detail, const char *detail_log, const char *hint)
+{
+	errcode(code);
+	errmsg_internal("%s", message);
+	if (detail)
+		errdetail_internal("%s", detail);
+	if (detail_log)
+		errdetail_log("%s", detail_log);
+	if (hint)
+		errhint("%s", hint);
+}
+
+/* ereport(), with the caller's place in the source. */
+void
+slotguard_report(int level, int code, const char *message, const char *detail, const char *hint,
+				 const char *file, int line)
+{
+	if (errstart(level, NULL))
+	{
+		slotguard_set_report(code, message, detail, NULL, hint);
+		errfinish(file, line, "slotguard");
+	}
+}
