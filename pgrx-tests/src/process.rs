@@ -4,7 +4,10 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
+use procfs::ProcResult;
+use procfs::process::{Stat, all_processes};
 pub use rustix::process::Signal;
 use rustix::process::{Pid, WaitOptions, kill_process, waitpid};
 
@@ -42,58 +45,68 @@ impl Process {
     /// Stops the process while it waits on its latch, where it holds no lightweight lock.
     #[track_caller]
     pub fn pause_when_idle(self) -> Paused {
-        // How often it has gone to sleep. Stopping adds one; any more, and it ran in between.
-        let sleeps = || -> Option<u64> {
-            let status = self.read("status");
-            let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-            count?.trim().parse().ok()
-        };
         wait_for("the process is idle", || {
-            let (before, place) = (sleeps(), self.read("wchan"));
+            let (before, place) = (self.sleeps(), self.read(|process| process.wchan()).unwrap_or_default());
             // A lock is waited for in a futex. Some kernels do not tell the place.
-            if !matches!(self.stat(), Some(('S', _))) || place.contains("futex") {
+            if self.stat().is_none_or(|stat| stat.state != 'S') || place.contains("futex") {
                 return Err(place);
             }
             let paused = self.pause();
-            if sleeps() <= before.map(|count| count + 1) { Ok(paused) } else { Err(place) }
+            // Stopping adds one sleep. With any more, the process ran in between.
+            if self.sleeps() <= before + 1 { Ok(paused) } else { Err(place) }
         })
     }
 
-    fn read(self, file: &str) -> String {
-        read_text(Path::new(&format!("/proc/{}/{file}", self.pid())))
-    }
-
     pub fn is_alive(self) -> bool {
-        self.stat().is_some_and(|(state, _)| state != 'Z')
+        self.stat().is_some_and(|stat| stat.state != 'Z')
     }
 
-    /// What `ps` shows.
+    /// What `ps` shows. It is empty for a process that has gone.
     pub fn title(self) -> String {
-        self.read("cmdline").replace('\0', " ").trim().to_owned()
+        self.read(|process| process.cmdline()).unwrap_or_default().join(" ").trim().to_owned()
+    }
+
+    /// How often the process has gone to sleep.
+    #[track_caller]
+    pub fn sleeps(self) -> u64 {
+        let status = self.read(|process| process.status()).expect("the process exists");
+        status.voluntary_ctxt_switches.expect("the kernel counts context switches")
+    }
+
+    /// The kilobytes of memory that are the process's own.
+    #[track_caller]
+    pub fn private_memory(self) -> u64 {
+        let status = self.read(|process| process.status()).expect("the process exists");
+        status.rssanon.expect("the kernel reports RssAnon")
+    }
+
+    /// How long the process has run so far, in the kernel too.
+    #[track_caller]
+    pub fn cpu_time(self) -> Duration {
+        let schedstat = self.read(|process| process.schedstat()).expect("the process exists");
+        Duration::from_nanos(schedstat.sum_exec_runtime)
     }
 
     #[track_caller]
     pub fn parent(self) -> Process {
-        Process::new(self.stat().expect("the process exists").1)
+        Process::new(self.stat().expect("the process exists").ppid)
     }
 
     pub fn children(self) -> Vec<Process> {
-        let entries = fs::read_dir("/proc").expect("read /proc").flatten();
-        entries
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Process::new))
-            .filter(|process| process.stat().is_some_and(|(_, parent)| parent == self.pid()))
-            .collect()
+        let stats = all_processes().expect("read /proc").filter_map(|process| process.ok()?.stat().ok());
+        stats.filter(|stat| stat.ppid == self.pid()).map(|stat| Process::new(stat.pid)).collect()
     }
 
     fn is_still(self) -> bool {
-        self.stat().is_none_or(|(state, _)| matches!(state, 'T' | 't' | 'Z'))
+        self.stat().is_none_or(|stat| matches!(stat.state, 'T' | 't' | 'Z'))
     }
 
-    /// The state and the parent's pid.
-    fn stat(self) -> Option<(char, i32)> {
-        let stat = self.read("stat");
-        let mut fields = stat.rsplit_once(") ")?.1.split(' ');
-        Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
+    fn stat(self) -> Option<Stat> {
+        self.read(|process| process.stat()).ok()
+    }
+
+    fn read<T>(self, file: impl FnOnce(procfs::process::Process) -> ProcResult<T>) -> ProcResult<T> {
+        procfs::process::Process::new(self.pid()).and_then(file)
     }
 
     /// Stops this process and all below it, and lists them, parents first.

@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use pulldown_cmark::{CodeBlockKind, Event, HeadingLevel, Options, Parser, Tag};
 use slotguard_model::reason::CODES;
 use slotguard_tests::{Cluster, Node, Shutdown};
 
@@ -19,13 +20,39 @@ fn pages() -> Vec<String> {
     pages
 }
 
-/// The blocks in one language, and the text outside all blocks.
-fn split(page: &str, language: &str) -> (Vec<String>, String) {
-    let text = Cluster::repository_text(page);
-    let parts: Vec<&str> = text.split("```").collect();
-    let blocks =
-        parts.iter().skip(1).step_by(2).filter_map(|block| block.strip_prefix(&format!("{language}\n")));
-    (blocks.map(|block| block.trim().to_owned()).collect(), parts.iter().step_by(2).copied().collect())
+/// The text of each element of a page that `is_wanted` picks by its opening tag.
+fn texts(page: &str, is_wanted: impl Fn(&Tag) -> bool) -> Vec<String> {
+    let source = Cluster::repository_text(page);
+    let (mut events, mut texts) = (Parser::new_ext(&source, Options::ENABLE_TABLES), Vec::new());
+    while let Some(event) = events.next() {
+        if let Event::Start(tag) = event
+            && is_wanted(&tag)
+        {
+            let inside = events.by_ref().take_while(|event| *event != Event::End(tag.to_end()));
+            let words = inside.filter_map(|event| match event {
+                Event::Text(text) | Event::Code(text) => Some(text.into_string()),
+                _ => None,
+            });
+            texts.push(words.collect());
+        }
+    }
+    texts
+}
+
+fn sql_blocks(page: &str) -> Vec<String> {
+    texts(page, |tag| *tag == Tag::CodeBlock(CodeBlockKind::Fenced("sql".into())))
+}
+
+/// Where the links and images of a page lead.
+fn links(page: &str) -> Vec<String> {
+    let source = Cluster::repository_text(page);
+    let targets = Parser::new_ext(&source, Options::ENABLE_TABLES).filter_map(|event| match event {
+        Event::Start(Tag::Link { dest_url, .. } | Tag::Image { dest_url, .. }) => {
+            Some(dest_url.into_string())
+        }
+        _ => None,
+    });
+    targets.collect()
 }
 
 fn place<'a>(block: &str, [a, b, z]: [&'a Node; 3]) -> Vec<&'a Node> {
@@ -78,7 +105,7 @@ fn run_page(page: &str, blocks: &[String]) {
 fn every_sql_example_runs() {
     let mut count = 0;
     for page in pages() {
-        let (blocks, _) = split(&page, "sql");
+        let blocks = sql_blocks(&page);
         if !blocks.is_empty() {
             run_page(&page, &blocks);
         }
@@ -89,11 +116,10 @@ fn every_sql_example_runs() {
 
 /// The anchors that GitHub gives the headings.
 fn anchors(page: &str) -> Vec<String> {
-    let (_, prose) = split(page, "");
-    let headings =
-        prose.lines().filter(|line| line.starts_with('#')).map(|line| line.trim_start_matches('#').trim());
+    let headings = texts(page, |tag| matches!(tag, Tag::Heading { .. }));
     let is_kept = |c: &char| c.is_alphanumeric() || "-_".contains(*c);
     headings
+        .iter()
         .map(|heading| heading.to_lowercase().replace(' ', "-").chars().filter(is_kept).collect())
         .collect()
 }
@@ -102,11 +128,10 @@ fn anchors(page: &str) -> Vec<String> {
 fn every_link_leads_somewhere() {
     let mut broken = Vec::new();
     for page in pages() {
-        let (folder, (_, prose)) = (if page.starts_with("docs/") { "docs/" } else { "" }, split(&page, ""));
-        let links = prose.split("](").skip(1).filter_map(|rest| rest.split(')').next());
-        for link in links.filter(|link| !link.contains("://")) {
+        let folder = if page.starts_with("docs/") { "docs/" } else { "" };
+        for link in links(&page).iter().filter(|link| !link.contains("://")) {
             let (file, anchor) =
-                link.split_once('#').map_or((link, None), |(file, anchor)| (file, Some(anchor)));
+                link.split_once('#').map_or((link.as_str(), None), |(file, anchor)| (file, Some(anchor)));
             let target = if file.is_empty() { page.clone() } else { format!("{folder}{file}") };
             let is_there = Cluster::repository().join(&target).exists()
                 && anchor.is_none_or(|anchor| anchors(&target).iter().any(|heading| heading == anchor));
@@ -118,10 +143,12 @@ fn every_link_leads_somewhere() {
 
 #[test]
 fn troubleshooting_has_a_heading_for_each_reason_and_no_other() {
-    let page = Cluster::repository_text("docs/troubleshooting.md");
-    let (_, section) = page.split_once("## Why is my slot not ready?").expect("the section");
-    let section = section.split("\n## ").next().unwrap();
-    let headings: BTreeSet<&str> = section.lines().filter_map(|line| line.strip_prefix("### ")).collect();
+    let page = "docs/troubleshooting.md";
+    let sections = texts(page, |tag| matches!(tag, Tag::Heading { level: HeadingLevel::H2, .. }));
+    let all = texts(page, |tag| matches!(tag, Tag::Heading { .. }));
+    let below = all.iter().skip_while(|heading| *heading != "Why is my slot not ready?").skip(1);
+    let headings: BTreeSet<&str> =
+        below.take_while(|heading| !sections.contains(heading)).map(String::as_str).collect();
 
     assert_eq!(headings, BTreeSet::from(CODES));
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use slotguard_tests::{Cluster, Consumer, Node, Shutdown, holds_for, wait_until};
+use slotguard_tests::{Cluster, Consumer, Shutdown, holds_for, wait_until};
 
 use crate::fixtures::guarded_pair;
 
@@ -57,13 +57,6 @@ fn a_dump_of_a_subscription_with_two_phase_and_failover_restores() {
     assert_eq!(a.get::<i64>("select count(*) from pg_subscription where subfailover"), 2);
 }
 
-/// The worker's private memory, in kB.
-fn memory(node: &Node) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", node.worker().pid())).unwrap();
-    let size = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    size.trim().trim_end_matches(" kB").parse().unwrap()
-}
-
 #[test]
 fn the_workers_memory_does_not_grow_with_its_passes() {
     let cluster = Cluster::new();
@@ -71,11 +64,12 @@ fn the_workers_memory_does_not_grow_with_its_passes() {
     let passes =
         |count: u32| a.sql(format!("select count(slotguard.sync()) from generate_series(1, {count})"));
     passes(500);
-    let before = memory(&a);
+    let before = a.worker().private_memory();
 
     passes(10_000);
 
-    assert!(memory(&a) < before + 100, "from {before} kB to {} kB", memory(&a));
+    let after = a.worker().private_memory();
+    assert!(after < before + 100, "from {before} kB to {after} kB");
 }
 
 #[test]
@@ -96,12 +90,7 @@ fn check_finds_a_quorum_that_a_disconnected_standby_leaves_short() {
 
 /// How often the walsenders have gone to sleep.
 fn sleeps(consumers: &[Consumer]) -> u64 {
-    let of = |consumer: &Consumer| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", consumer.walsender().pid())).unwrap();
-        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        count.unwrap().trim().parse::<u64>().unwrap()
-    };
-    consumers.iter().map(of).sum()
+    consumers.iter().map(|consumer| consumer.walsender().sleeps()).sum()
 }
 
 #[test]

@@ -176,11 +176,7 @@ fn the_workers_memory_stays_flat() {
             a.sql("select slotguard.sync()");
             b.status("s");
         }
-        workers.map(|worker| {
-            let status = fs::read_to_string(format!("/proc/{}/status", worker.pid())).unwrap();
-            let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-            line.trim_end_matches("kB").trim().parse::<u64>().unwrap()
-        })
+        workers.map(Process::private_memory)
     };
 
     let (early, late) = (kilobytes_after(50), kilobytes_after(250));

@@ -1,10 +1,11 @@
 //! The figures as text and as Markdown, and the machine that they were measured on.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
 
+use procfs::{CpuInfo, Current, Meminfo};
 use slotguard_tests::Cluster;
 
 use crate::figure::{Figure, Outcome, Samples, digits};
@@ -12,15 +13,9 @@ use crate::rig::time;
 
 pub fn setting() -> String {
     let cluster = Cluster::new();
-    let field = |file: &str, name: &str| {
-        let text = fs::read_to_string(file).unwrap_or_default();
-        text.lines()
-            .find(|line| line.starts_with(name))
-            .and_then(|line| Some(line.split_once(':')?.1.trim().to_owned()))
-    };
-    let processor = field("/proc/cpuinfo", "model name").unwrap_or_else(|| std::env::consts::ARCH.to_owned());
-    let kilobytes: Option<u64> =
-        field("/proc/meminfo", "MemTotal").and_then(|size| size.trim_end_matches(" kB").parse().ok());
+    let processors = CpuInfo::current().expect("read /proc/cpuinfo");
+    let processor = processors.model_name(0).unwrap_or(std::env::consts::ARCH);
+    let memory = Meminfo::current().expect("read /proc/meminfo").mem_total;
     let file_system = cluster.run("df", &["--output=fstype", "."]);
     format!(
         "PostgreSQL {}, {}. {} cores of {processor}, {} GB of memory, Linux {}. Data on {}, where an fdatasync of 8 kB takes {} ms.",
@@ -31,7 +26,7 @@ pub fn setting() -> String {
             "release build"
         },
         thread::available_parallelism().map_or(1, usize::from),
-        kilobytes.unwrap_or_default().div_ceil(1 << 20),
+        memory.div_ceil(1 << 30),
         cluster.run("uname", &["-r"]).trim(),
         file_system.lines().last().unwrap_or_default(),
         digits(flush_time(&cluster.folder().join("probe"))),

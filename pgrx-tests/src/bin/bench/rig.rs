@@ -1,8 +1,8 @@
 //! The servers under measurement, and the instruments.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use slotguard_tests::{Cluster, Confirm, Node, PATIENCE, Process, Program, wait_until};
 
@@ -191,19 +191,12 @@ pub fn pause_unevenly(mean: Duration, sample: usize) {
 
 /// The milliseconds that the processes have run so far, in the kernel too.
 pub fn cpu(processes: &[Process]) -> f64 {
-    processes.iter().map(|&process| number_in(process, "schedstat", "") / 1e6).sum()
+    processes.iter().map(|&process| process.cpu_time().as_secs_f64() * 1e3).sum()
 }
 
 /// The kilobytes of memory that are the process's own.
 pub fn private_memory(process: Process) -> f64 {
-    number_in(process, "status", "RssAnon:")
-}
-
-fn number_in(process: Process, file: &str, label: &str) -> f64 {
-    let text = fs::read_to_string(format!("/proc/{}/{file}", process.pid())).expect("the process is alive");
-    let number =
-        text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok());
-    number.unwrap_or_else(|| panic!("no number after {label:?} in {file}"))
+    process.private_memory() as f64
 }
 
 pub fn stat(node: &Node, column: &str) -> f64 {
