@@ -16,8 +16,7 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
 const SMALL_SEGMENTS: &str = "--wal-segsize=1";
 
 /// Speed, and room for what scenarios do. Autovacuum stays on.
-const TUNING: [(&str, &str); 10] = [
-    ("fsync", "off"),
+const TUNING: [(&str, &str); 9] = [
     ("shared_buffers", "16MB"),
     ("max_connections", "40"),
     ("max_prepared_transactions", "20"),
@@ -130,6 +129,7 @@ impl<'a> NodeBuilder<'a> {
             node.configure(&[("wal_level", "logical")]);
             if tuned {
                 node.configure(&TUNING);
+                node.configure(&[("fsync", if SANDBOX.is_durable { "on" } else { "off" })]);
             }
         }
         if !self.slotguard {

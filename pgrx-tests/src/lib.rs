@@ -2,6 +2,7 @@
 //!
 //! `PG_CONFIG` names a server with slotguard in it, as `scripts/stage.sh` prints.
 //! `SLOTGUARD_TEST_DIR` picks the folder, and `SLOTGUARD_TEST_LOGS=1` prints every log whole.
+//! `SLOTGUARD_TEST_FSYNC=on` runs the servers with fsync on, in a folder that must be on a disk.
 //!
 //! Methods panic when what they ask for does not happen; the `try_` forms return the error.
 //! Every first node has a table `t (id bigint)`, whose keys are what scenarios compare.

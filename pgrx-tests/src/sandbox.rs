@@ -19,6 +19,8 @@ pub(crate) struct Sandbox {
     pub bindir: PathBuf,
     pub major: u32,
     pub root: PathBuf,
+    /// Whether servers run as users run them: with fsync on, and on a disk.
+    pub is_durable: bool,
     /// The uid and gid to run as. Set under root alone, which PostgreSQL refuses.
     user: Option<(u32, u32)>,
     reaper: Mutex<Child>,
@@ -39,7 +41,8 @@ impl Sandbox {
 
         let unique = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let name = format!("slotguard-{}-{:x}", std::process::id(), unique.subsec_nanos());
-        let root = base_folder().join(name);
+        let is_durable = env::var_os("SLOTGUARD_TEST_FSYNC").is_some_and(|value| value == "on");
+        let root = base_folder(is_durable).join(name);
         make_folder(&root, user);
         let reaper = Command::new("bash")
             .args(["-c", include_str!("reaper.sh"), "slotguard-reaper"])
@@ -48,7 +51,7 @@ impl Sandbox {
             .process_group(0)
             .spawn()
             .expect("start bash");
-        Sandbox { bindir, major: major.expect("a version"), root, user, reaper: reaper.into() }
+        Sandbox { bindir, major: major.expect("a version"), root, is_durable, user, reaper: reaper.into() }
     }
 
     /// One of the server's programs, or else one on the PATH, to be run as the servers' user and
@@ -96,16 +99,32 @@ fn hand_over(path: &Path, user: Option<(u32, u32)>) -> std::io::Result<()> {
     user.map_or(Ok(()), |(uid, gid)| chown(path, Some(uid), Some(gid)))
 }
 
-/// Memory, if there is room: a container's /dev/shm often has 64 MB.
-fn base_folder() -> PathBuf {
+/// Unless the run needs a disk, it is in memory if there is room: a container's /dev/shm often has 64 MB.
+fn base_folder(needs_disk: bool) -> PathBuf {
     const ROOM: u64 = 4 << 30;
-    if let Some(chosen) = env::var_os("SLOTGUARD_TEST_DIR") {
-        return fs::canonicalize(chosen).expect("SLOTGUARD_TEST_DIR exists");
+    let chosen = env::var_os("SLOTGUARD_TEST_DIR");
+    let chosen = chosen.map(|folder| fs::canonicalize(folder).expect("SLOTGUARD_TEST_DIR exists"));
+    if needs_disk {
+        let folder = chosen.unwrap_or_else(|| "/var/tmp".into());
+        assert!(
+            !is_in_memory(&folder),
+            "fsync does nothing in {}, which is in memory: name a folder on a disk with SLOTGUARD_TEST_DIR",
+            folder.display()
+        );
+        return folder;
+    }
+    if let Some(chosen) = chosen {
+        return chosen;
     }
     match rustix::fs::statvfs("/dev/shm") {
         Ok(shm) if shm.f_bavail * shm.f_frsize >= ROOM => "/dev/shm".into(),
         _ => env::temp_dir(),
     }
+}
+
+fn is_in_memory(folder: &Path) -> bool {
+    let path = folder.to_str().expect("a folder whose name is text");
+    matches!(answer("stat", &["--file-system", "--format=%T", path]).as_str(), "tmpfs" | "ramfs")
 }
 
 fn answer(program: &str, arguments: &[&str]) -> String {

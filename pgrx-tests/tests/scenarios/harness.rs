@@ -10,6 +10,16 @@ fn plain(cluster: &Cluster) -> Node {
 }
 
 #[test]
+fn servers_have_fsync_on_when_the_run_asks_for_it() {
+    let cluster = Cluster::new();
+    let a = plain(&cluster);
+    let b = cluster.standby("b", &a);
+    let asked = std::env::var("SLOTGUARD_TEST_FSYNC").unwrap_or_else(|_| "off".into());
+
+    assert_eq!([a, b].map(|node| node.get::<String>("show fsync")), [asked.as_str(); 2]);
+}
+
+#[test]
 fn without_slotguard_a_failover_loses_the_slot_and_a_new_one_skips_rows() {
     let cluster = Cluster::new();
     let a = plain(&cluster);
