@@ -3,13 +3,14 @@
 
 use std::fs;
 
-use slotguard_tests::{Cluster, Node, Workload, holds_for, wait_until};
+use slotguard_tests::{Cluster, Node, Shutdown, Workload, holds_for, wait_until};
 
 use crate::barrier_fixtures::A_WHILE;
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::held_fixtures::{assert_held, consume_once_admitted};
 use crate::wal_files::{
-    Archive, bytes_fetched, file_names, has_partial_file, has_segment, lagging_slot, move_on, switch_segment,
-    wait_segment_removed, write_segments,
+    Archive, bytes_fetched, copy_older_wal, file_names, has_partial_file, has_segment, lagging_slot, move_on,
+    switch_segment, wait_segment_removed, write_segments,
 };
 
 #[test]
@@ -237,15 +238,17 @@ fn recycled_wal_stops_mattering_when_the_consumer_moves_on() {
 }
 
 #[test]
-fn promotion_with_recycled_wal_leaves_the_slot_invalidated() {
+fn promotion_with_recycled_wal_holds_the_slot_until_the_wal_is_back() {
     let cluster = Cluster::new();
     let (a, b) = standby_that_recycled(&cluster);
 
     b.take_over_from(&a);
 
-    assert!(b.wait_reason("s", "invalidated").detail.unwrap().contains("the server had removed it"));
-    assert!(b.slot("s").invalidated);
-    assert_eq!(b.consumer("s").try_start().err().unwrap().sqlstate(), "55000");
+    assert_held(&b, "s", &["wal_recycled"]);
+    b.stop(Shutdown::Fast);
+    copy_older_wal(&a, &b);
+    b.start();
+    assert_eq!(consume_once_admitted(&b, "s"), [1, 2, 3, 4]);
 }
 
 #[test]

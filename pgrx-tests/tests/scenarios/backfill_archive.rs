@@ -120,6 +120,7 @@ fn a_hanging_restore_command_delays_neither_shutdown_nor_promotion() {
 
     let shell = start_and_hang();
     assert_promotes_without_the_slot(&b);
+    b.drop_slot("s");
     wait_until("the command and its file have gone", || !shell.is_alive() && !has_partial_file(&b));
 }
 

@@ -1,5 +1,7 @@
 //! Older WAL comes through primary_conninfo as users write it. An upstream that is wrong,
 //! dead or frozen harms nothing else.
+//!
+//! Depends on the major: the walreceiver's functions for connecting take other arguments in each.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -7,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use slotguard_tests::{Cluster, Node, Process, Shutdown, wait_for, wait_until};
 
+use crate::held_fixtures::{LACKS_WAL, assert_held, wait_held};
 use crate::wal_files::{Archive, bytes_fetched, lagging_slot};
 
 /// `SECRET` is in it however it is spelled.
@@ -169,9 +172,9 @@ pub fn fetcher(standby: &Node) -> Process {
 pub fn assert_promotes_without_the_slot(standby: &Node) {
     let began = Instant::now();
     standby.promote();
-    standby.wait_reason("s", "invalidated");
+    wait_held(standby, "s", LACKS_WAL);
     assert!(began.elapsed() < PROMPTLY, "the promotion took {:?}", began.elapsed());
-    assert!(standby.slot("s").invalidated);
+    assert_held(standby, "s", LACKS_WAL);
 }
 
 #[test]

@@ -1,4 +1,6 @@
 //! A wait at the barrier shows, does its consumer no harm, and ends when it should.
+//!
+//! Depends on the major: the names of wait events, and how a process sleeps on a condition variable.
 
 use std::time::{Duration, Instant};
 

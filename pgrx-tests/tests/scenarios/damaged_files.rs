@@ -7,6 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use slotguard_tests::{Cluster, Node, Shutdown, wait_until};
 
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::held_fixtures::{assert_held, consume_once_admitted};
 
 const STATE: &str = "pg_replslot/slotguard_anchor/slotguard.state";
 const TAG: &str = "pg_replslot/s/slotguard.tag";
@@ -257,22 +258,22 @@ fn a_copy_goes_on_once_its_tag_can_be_read() {
     assert_eq!(b.consume("s"), Vec::from_iter(21..=30));
 }
 
-/// The copy has not followed the slot, and its catalog may have been pruned.
+/// The copy has not followed the slot, so it is of no use as it stands.
 #[test]
-fn a_copy_whose_tag_cannot_be_read_is_invalidated_at_promotion() {
+fn a_copy_whose_tag_cannot_be_read_is_held_at_promotion_until_it_can() {
     let cluster = Cluster::new();
     let (a, b) = pair_with_unreadable_tag(&cluster);
 
     b.take_over_from(&a);
 
     assert_eq!(b.consume("other"), Vec::from_iter(21..=30));
+    assert_held(&b, "s", &["error"]);
     set_readable(&b, TAG, true);
-    assert!(b.slot("s").invalidated);
-    b.wait_for_log("WARNING:  slotguard has invalidated replication slot \"s\"");
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(21..=30));
 }
 
 #[test]
-fn a_copy_with_a_damaged_tag_and_no_record_is_invalidated_at_promotion() {
+fn a_copy_with_a_damaged_tag_and_no_record_is_held_at_promotion() {
     let cluster = Cluster::new();
     let (a, b) = guarded_pair(&cluster);
     a.configure(&[("shared_preload_libraries", "")]);
@@ -288,8 +289,8 @@ fn a_copy_with_a_damaged_tag_and_no_record_is_invalidated_at_promotion() {
     b.start();
     b.promote();
 
-    b.wait_for_log("WARNING:  slotguard has invalidated replication slot \"s\"");
-    assert!(b.slot("s").invalidated);
+    let status = b.wait_status("s", "is held", |status| status.row.get("held"));
+    assert_held(&b, "s", &[&status.reason.unwrap()]);
 }
 
 /// A node that was promoted without slotguard, and has had `s` consumed up to 21, with 22 to 30 left. It
@@ -319,7 +320,7 @@ fn a_slot_that_has_been_in_use_since_the_promotion_outlasts_an_unreadable_tag() 
     b.wait_dropped("slotguard_anchor");
     set_readable(&b, TAG, true);
     assert_eq!(b.consume("s"), Vec::from_iter(22..=30));
-    assert!(!b.log().contains("could not carry"));
+    assert!(!b.log().contains("is held"));
 }
 
 #[test]
@@ -335,7 +336,7 @@ fn a_slot_that_has_been_in_use_since_the_promotion_outlasts_a_damaged_tag() {
 }
 
 #[test]
-fn a_copy_whose_tag_cannot_be_read_is_invalidated_after_a_crash_amid_the_takeover() {
+fn a_copy_whose_tag_cannot_be_read_is_held_after_a_crash_amid_the_takeover() {
     let cluster = Cluster::new();
     let (a, b) = pair_with_unreadable_tag(&cluster);
     a.sql("select slotguard.disable_failover('s')");
@@ -350,7 +351,7 @@ fn a_copy_whose_tag_cannot_be_read_is_invalidated_after_a_crash_amid_the_takeove
     b.start();
 
     assert_eq!(b.consume("other"), Vec::from_iter(21..=30));
-    assert!(b.slot("s").invalidated);
+    assert_held(&b, "s", &["error"]);
 }
 
 #[test]

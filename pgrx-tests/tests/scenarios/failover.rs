@@ -1,5 +1,7 @@
 //! A slot that is ready on a standby delivers, after promotion, every transaction that its
 //! consumer had not confirmed.
+//!
+//! Depends on the major: the layout of a slot, and of the WAL records that the standby reads.
 
 use std::time::{Duration, Instant};
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use slotguard_tests::{Cluster, Node, holds_for, wait_until};
 
 use crate::fixtures::{create_standby_slot, guarded_pair, sync, wait_copy_current, watcher};
+use crate::held_fixtures::wait_held;
 use crate::wal_files::{move_on, wait_segment_removed, write_segments};
 
 #[track_caller]
@@ -186,7 +187,7 @@ fn a_copy_over_the_standbys_limit_takes_no_other_with_it() {
     b.take_over_from(&a);
 
     b.compare(&[&before, &b.consume("current")]).assert_exact();
-    assert!(b.wait_reason("s", "invalidated").detail.unwrap().contains("max_slot_wal_keep_size"));
+    assert!(wait_held(&b, "s", &["retention_limit"]).detail.unwrap().contains("max_slot_wal_keep_size"));
 }
 
 // 16 drops a slot's statistics when it invalidates the slot. They linger while any process refers to

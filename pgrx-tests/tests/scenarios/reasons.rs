@@ -1,12 +1,14 @@
 //! A slot that is not ready says why and what to do, and mends itself once the cause is gone.
-//! Promoted anyway it stays, invalidated; where there is no room or name for it, a WARNING says so.
+//! Promoted anyway it is held, and mends in the same way.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
-use slotguard_tests::{Cluster, Node, Signal, holds_for, wait_until};
+use slotguard_tests::{Cluster, Node, Signal};
 
 use crate::fixtures::{create_standby_slot, guarded_pair, sync};
+use crate::held_fixtures::{
+    assert_held, consume_once_admitted, go_stale, install_spare_plugin, pair_lacking_the_plugin,
+};
 
 /// Waits for the reason, with these words in its detail and its hint.
 #[track_caller]
@@ -28,32 +30,6 @@ fn assert_mends(standby: &Node, primary: &Node) {
     assert!(standby.get::<bool>("select slotguard.failover_ready()"));
     standby.take_over_from(primary);
     standby.compare(&[&standby.consume("s")]).assert_exact();
-}
-
-#[track_caller]
-fn assert_left_invalidated(promoted: &Node, why: &str) {
-    promoted.wait_for_log("WARNING:  slotguard has invalidated replication slot \"s\"");
-    let check = || {
-        let status = promoted.wait_reason("s", "invalidated");
-        let detail = status.detail.unwrap();
-        assert!(detail.contains("not ready when this node was promoted") && detail.contains(why), "{detail}");
-        assert!(status.hint.unwrap().contains("new initial copy"));
-        assert!(promoted.slot("s").invalidated);
-        assert_eq!(promoted.consumer("s").try_start().err().unwrap().sqlstate(), "55000");
-    };
-    check();
-    promoted.kill();
-    promoted.start();
-    check();
-    promoted.drop_slot("s");
-}
-
-#[track_caller]
-fn assert_warned_of_loss(promoted: &Node, why: &str) {
-    promoted.wait_for_log("WARNING:  slotguard could not carry replication slot \"s\" over the failover");
-    let log = promoted.log();
-    let detail = log.lines().find(|line| line.contains("No invalidated slot could be left in its place"));
-    assert!(detail.unwrap().contains(why), "{detail:?}");
 }
 
 fn squat(node: &Node, name: &str) {
@@ -86,12 +62,28 @@ fn no_free_slot_mends() {
 }
 
 #[test]
-fn no_free_slot_at_promotion_is_warned_of() {
+fn no_free_slot_at_promotion_holds_the_slot_until_there_is_room() {
     let cluster = Cluster::new();
     let (a, b) = with_no_free_slot(&cluster);
     b.take_over_from(&a);
-    assert_warned_of_loss(&b, "All 3 replication slots");
+    assert_held(&b, "s", &["no_free_slot"]);
     b.compare(&[&b.consume("first")]).assert_exact();
+    b.drop_slot("squatter");
+    b.compare(&[&consume_once_admitted(&b, "s")]).assert_exact();
+}
+
+#[test]
+fn a_held_slot_that_has_no_room_is_given_up_by_disable_failover() {
+    let cluster = Cluster::new();
+    let (a, b) = with_no_free_slot(&cluster);
+    b.take_over_from(&a);
+    assert_held(&b, "s", &["no_free_slot"]);
+
+    b.sql("select slotguard.disable_failover('s')");
+
+    b.wait_dropped("slotguard_anchor");
+    assert!(b.status("s").is_none());
+    assert_eq!(b.consumer("s").try_start().err().unwrap().sqlstate(), "42704");
 }
 
 fn with_no_pin(cluster: &Cluster) -> (Node, Node) {
@@ -116,51 +108,20 @@ fn no_pin_mends() {
 }
 
 #[test]
-fn no_pin_at_promotion_invalidates() {
+fn no_pin_at_promotion_costs_nothing_if_no_catalog_row_was_removed() {
     let cluster = Cluster::new();
     let (a, b) = with_no_pin(&cluster);
     b.take_over_from(&a);
-    assert_left_invalidated(&b, "slotguard_pin");
-}
-
-/// Gives the node test_decoding under the name `spare`, in a folder of its own.
-fn install_spare_plugin(node: &Node) {
-    let folder: String = node.get("select setting from pg_config where name = 'PKGLIBDIR'");
-    node.write_file("spare.so", fs::read(format!("{folder}/test_decoding.so")).unwrap());
-}
-
-fn with_plugin_missing(cluster: &Cluster) -> (Node, Node) {
-    let a = cluster.primary("a");
-    let b = cluster.standby("b", &a);
-    for node in [&a, &b] {
-        node.reload(&[("dynamic_library_path", &format!("$libdir:{}", node.data().display()))]);
-        if node.get("select current_setting('output_plugin_libraries', true) is not null") {
-            node.reload(&[("output_plugin_libraries", "spare")]);
-        }
-    }
-    install_spare_plugin(&a);
-    a.connect().sql("select pg_create_logical_replication_slot('s', 'spare')");
-    a.write(1..=10);
-    wait_explained(&b, "plugin_missing", "\"spare\" is not installed", "Install it");
-    (a, b)
+    b.compare(&[&consume_once_admitted(&b, "s")]).assert_exact();
 }
 
 #[test]
 fn plugin_missing_mends() {
     let cluster = Cluster::new();
-    let (a, b) = with_plugin_missing(&cluster);
+    let (a, b) = pair_lacking_the_plugin(&cluster);
+    wait_explained(&b, "plugin_missing", "\"spare\" is not installed", "Install it");
     install_spare_plugin(&b);
     assert_mends(&b, &a);
-}
-
-#[test]
-fn plugin_missing_at_promotion_invalidates() {
-    let cluster = Cluster::new();
-    let (a, b) = with_plugin_missing(&cluster);
-    b.take_over_from(&a);
-    b.wait_reason("s", "invalidated");
-    install_spare_plugin(&b);
-    assert_left_invalidated(&b, "\"spare\" is not installed");
 }
 
 fn with_plugin_not_allowed(cluster: &Cluster) -> (Node, Node) {
@@ -182,13 +143,13 @@ fn plugin_not_allowed_mends() {
 
 #[test]
 #[cfg_attr(not(feature = "since-18"), ignore = "needs output_plugin_libraries")]
-fn plugin_not_allowed_at_promotion_invalidates() {
+fn plugin_not_allowed_at_promotion_holds_the_slot_until_it_is_allowed() {
     let cluster = Cluster::new();
     let (a, b) = with_plugin_not_allowed(&cluster);
     b.take_over_from(&a);
-    b.wait_reason("s", "invalidated");
+    assert_held(&b, "s", &["plugin_not_allowed"]);
     b.reload(&[("output_plugin_libraries", "test_decoding")]);
-    assert_left_invalidated(&b, "does not list \"test_decoding\"");
+    b.compare(&[&consume_once_admitted(&b, "s")]).assert_exact();
 }
 
 fn with_name_clash(cluster: &Cluster, make_own: impl FnOnce(&Node, &Node)) -> (Node, Node) {
@@ -210,12 +171,14 @@ fn name_clash_mends() {
 }
 
 #[test]
-fn name_clash_at_promotion_is_warned_of() {
+fn name_clash_at_promotion_holds_the_slot_until_the_name_is_free() {
     let cluster = Cluster::new();
     let (a, b) = with_name_clash(&cluster, |_, b| squat(b, "s"));
     b.take_over_from(&a);
-    assert_warned_of_loss(&b, "another slot named \"s\"");
+    assert_held(&b, "s", &["name_clash"]);
     assert_eq!(b.slot("s").plugin, None);
+    b.drop_slot("s");
+    b.compare(&[&consume_once_admitted(&b, "s")]).assert_exact();
 }
 
 #[test]
@@ -261,16 +224,19 @@ fn unknown_version_lasts_over_a_restart_and_mends() {
 }
 
 #[test]
-fn unknown_version_at_promotion_invalidates() {
+fn unknown_version_at_promotion_holds_the_slot() {
     let cluster = Cluster::new();
     let (a, b) = with_unknown_version(&cluster);
     b.take_over_from(&a);
-    assert_left_invalidated(&b, "format version 255");
+    assert_held(&b, "s", &["unknown_version"]);
+    b.kill();
+    b.start();
+    assert_held(&b, "s", &["unknown_version"]);
 }
 
 /// Going stale takes 15 seconds, so one scenario has both endings, a standby for each.
 #[test]
-fn stale_records_mend_or_invalidate() {
+fn stale_records_mend_and_cost_nothing_at_promotion() {
     let cluster = Cluster::new();
     let (a, b) = guarded_pair(&cluster);
     let c = cluster.standby("c", &a);
@@ -280,23 +246,14 @@ fn stale_records_mend_or_invalidate() {
     a.restart();
 
     let began = Instant::now();
-    wait_until("the standby gives up on the records", || {
-        a.sql("checkpoint");
-        b.catch_up(&a);
-        b.sql("select slotguard.sync()");
-        let reason = b.status("s").unwrap().reason;
-        if reason.is_none() {
-            holds_for(Duration::from_secs(1), "time alone changes nothing", || b.is_ready("s"));
-        }
-        reason.is_some()
-    });
+    go_stale(&b, &a);
     assert!(began.elapsed() >= Duration::from_secs(13), "it gave up after {:?}", began.elapsed());
     for node in [&b, &c] {
         wait_explained(node, "stale", "without logging its slots", "shared_preload_libraries");
     }
 
     c.promote();
-    assert_left_invalidated(&c, "without logging its slots");
+    c.compare(&[&consume_once_admitted(&c, "s")]).assert_exact();
 
     a.configure(&[("shared_preload_libraries", "slotguard")]);
     a.restart();

@@ -4,6 +4,7 @@
 use slotguard_tests::{Cluster, Node, Shutdown, wait_until};
 
 use crate::fixtures::{guarded_pair, start_with_half_flushed_record, sync, watcher};
+use crate::held_fixtures::{LACKS_WAL, assert_held, consume_once_admitted};
 use crate::wal_files::{Archive, lagging_slot, switch_segment};
 
 #[track_caller]
@@ -45,22 +46,24 @@ fn a_restore_to_before_an_earlier_failover_refuses_a_consumer_from_in_between() 
 }
 
 #[test]
-fn a_promotion_request_ends_a_restores_wait_for_older_wal() {
+fn a_restore_does_not_wait_for_older_wal_and_goes_on_fetching_as_a_primary() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let a = archive.primary(&cluster, "a");
     let old = lagging_slot(&a);
-    let hanging = format!("test %f = {} && exec sleep 600; {}", old[1], archive.restore_command());
+    let hanging =
+        format!("while test %f = {} -a ! -e go; do sleep 0.05; done; {}", old[1], archive.restore_command());
     let b = archive.backup(&cluster, "b", &a).set("restore_command", &hanging).create();
     a.sql("select pg_create_restore_point('target')");
     archive.fill(&a);
     start_restore(&b, "target");
-    b.wait_for_log("recovery stopping at restore point");
-    b.wait_reason("s", "backfilling");
 
-    b.promote();
+    wait_until("the restore has ended", || !b.in_recovery());
+    assert_held(&b, "s", LACKS_WAL);
+    b.write([5]);
+    b.write_file("go", "");
 
-    assert!(b.wait_reason("s", "invalidated").detail.unwrap().contains("before it was fetched"));
+    assert_eq!(consume_once_admitted(&b, "s"), [1, 2, 3, 4, 5]);
 }
 
 /// The server ignores primary_conninfo in a restore, and a backup of a standby has one.
@@ -78,7 +81,7 @@ fn a_restore_fetches_from_the_archive_though_its_primary_conninfo_hangs() {
     start_restore(&b, "target");
 
     wait_until("the restore has ended", || !b.in_recovery());
-    assert_eq!(b.consume("s"), [1, 2, 3, 4]);
+    assert_eq!(consume_once_admitted(&b, "s"), [1, 2, 3, 4]);
 }
 
 #[test]

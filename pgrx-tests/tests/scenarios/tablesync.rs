@@ -1,4 +1,6 @@
 //! A subscription finishes its initial copy, with equal tables, whenever the publisher fails over.
+//!
+//! Depends on the major: the commands that a subscriber sends for its initial copy.
 
 use slotguard_tests::{Client, Cluster, Node, Paused, Process, Subscription, wait_for, wait_until};
 

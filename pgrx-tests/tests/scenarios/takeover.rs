@@ -3,9 +3,10 @@
 use std::thread;
 use std::time::Duration;
 
-use slotguard_tests::{Cluster, Node, Result, holds_for};
+use slotguard_tests::{Cluster, Node, Result, holds_for, wait_until};
 
 use crate::fixtures::{guarded_pair, sync};
+use crate::held_fixtures::assert_held;
 
 const A_WHILE: Duration = Duration::from_millis(300);
 const PEEK: &str = "select data from pg_logical_slot_peek_changes('s', null, null) where data like 'table%'";
@@ -93,12 +94,13 @@ fn consumers_wait_for_the_takeover() {
     let mut consumer = streaming.join().unwrap();
     consumer.read_all();
     assert_eq!(consumer.keys(), Vec::from_iter(1..=10));
-    assert_eq!(b.own_slot_names(), ["slotguard_pin"]);
+    b.wait_dropped("slotguard_anchor");
+    wait_until("only the pin is left", || b.own_slot_names() == ["slotguard_pin"]);
 }
 
 /// Up to the takeover, the copy looks like a good slot.
 #[test]
-fn no_consumer_gets_at_a_copy_that_the_takeover_will_invalidate() {
+fn no_consumer_gets_at_a_copy_that_the_takeover_will_hold() {
     let cluster = Cluster::new();
     let (a, b) = guarded_pair(&cluster);
     a.write(1..=10);
@@ -115,7 +117,7 @@ fn no_consumer_gets_at_a_copy_that_the_takeover_will_invalidate() {
     b.disarm("takeover_begin");
 
     assert_eq!(peek.finish().unwrap_err().sqlstate(), "55000");
-    assert!(b.slot("s").invalidated);
+    assert_held(&b, "s", &["unknown_version"]);
 }
 
 /// The logical replication launcher takes the only place for a worker.

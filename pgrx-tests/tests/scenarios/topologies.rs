@@ -6,6 +6,7 @@ use std::fs;
 use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::held_fixtures::{consume_once_admitted, wait_held};
 use crate::wal_files::{Archive, lagging_slot, move_on, write_segments};
 
 #[test]
@@ -133,6 +134,8 @@ fn restore(backup: &Node, target: (&str, &str), action: &str) {
 fn restore_and_promote(backup: &Node, target: (&str, &str)) {
     restore(backup, target, "promote");
     wait_until("the restore has ended", || !backup.in_recovery());
+    let is_fetching = "select exists (select from slotguard.status where reason = 'backfilling')";
+    wait_until("the slots' older WAL is fetched", || !backup.get::<bool>(is_fetching));
 }
 
 #[test]
@@ -264,7 +267,7 @@ fn nodes_without_the_library_replay_the_records_unharmed() {
 }
 
 #[test]
-fn a_restore_from_an_archive_that_has_expired_a_slots_wal_loses_that_slot_alone() {
+fn a_restore_from_an_archive_that_has_expired_a_slots_wal_holds_that_slot_alone() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let a = archive.primary(&cluster, "a");
@@ -278,8 +281,8 @@ fn a_restore_from_an_archive_that_has_expired_a_slots_wal_loses_that_slot_alone(
 
     restore_and_promote(&b, ("recovery_target_name", "target"));
 
-    assert_eq!(b.consume("newer"), [5, 6]);
-    assert!(b.wait_reason("s", "invalidated").detail.unwrap().contains(&segments[0]));
+    assert_eq!(consume_once_admitted(&b, "newer"), [5, 6]);
+    assert!(wait_held(&b, "s", &["wal_missing"]).detail.unwrap().contains(&segments[0]));
 }
 
 /// Unlike a base backup, it has the primary's slots and pin.

@@ -49,6 +49,23 @@ pub fn file_names(folder: &Path) -> Vec<String> {
     names
 }
 
+/// The WAL segments in the node's pg_wal, oldest first.
+pub fn segment_names(node: &Node) -> Vec<String> {
+    let is_segment = |name: &String| name.len() == 24 && name.chars().all(|c| c.is_ascii_hexdigit());
+    file_names(&node.data().join("pg_wal")).into_iter().filter(is_segment).collect()
+}
+
+/// Does what an operator does with a dead primary's disk: copies the segments that are older than any of
+/// the other node's. Each arrives by rename, so that no reader sees half a file.
+#[track_caller]
+pub fn copy_older_wal(from: &Node, to: &Node) {
+    let (oldest, folder) = (segment_names(to).remove(0), to.data().join("pg_wal"));
+    for name in segment_names(from).iter().rev().filter(|name| name[8..] < oldest[8..]) {
+        to.write_file("pg_wal/incoming", fs::read(from.data().join("pg_wal").join(name)).unwrap());
+        fs::rename(folder.join("incoming"), folder.join(name)).unwrap();
+    }
+}
+
 pub fn has_segment(node: &Node, name: &str) -> bool {
     node.data().join("pg_wal").join(name).exists()
 }

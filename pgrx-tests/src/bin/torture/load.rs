@@ -6,7 +6,7 @@ use slotguard_tests::{Client, Lsn, Node, Pending};
 
 use crate::schedule::{PASSING_SLOTS, SESSIONS};
 
-/// A passing slot may be missing, in use, or left invalidated by a promotion during its creation.
+/// A passing slot may be missing, in use, or held since a promotion.
 const EXPECTED_OF_SLOTS: [&str; 3] = ["42704", "55006", "55000"];
 
 #[derive(Default)]

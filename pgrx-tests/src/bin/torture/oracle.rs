@@ -2,7 +2,8 @@
 //!
 //! - With the barrier on, the sink and the subscriber have each of the new primary's rows once, and no other.
 //! - With it off, each is as exact, or else it has read beyond the fork and is refused.
-//! - A slot that was shown ready, or that the promotion left valid, delivers all that it owes.
+//! - A slot that was shown ready, or that the promoted node does not hold, delivers all that it owes.
+//! - No slot is invalidated, since no fault removes WAL or catalog rows that a slot needs.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -25,6 +26,7 @@ pub struct Tally {
     repeated: usize,
     refused: usize,
     decoded: usize,
+    held: usize,
     /// Clusters that ended early, for one of the above or for any other fault.
     pub failed: usize,
 }
@@ -38,6 +40,7 @@ impl Tally {
         self.repeated += other.repeated;
         self.refused += other.refused;
         self.decoded += other.decoded;
+        self.held += other.held;
         self.failed += other.failed;
     }
 
@@ -55,11 +58,11 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tally { failovers, rows, lost, phantom, repeated, refused, decoded, failed } = self;
+        let Tally { failovers, rows, lost, phantom, repeated, refused, decoded, held, failed } = self;
         write!(
             f,
             "{failovers} failovers, {rows} rows, {lost} lost, {phantom} phantom, {repeated} repeated, \
-             {refused} refused, {decoded} slots decoded, {failed} clusters failed"
+             {refused} refused, {decoded} slots decoded, {held} held, {failed} clusters failed"
         )
     }
 }
@@ -98,14 +101,19 @@ impl Rig {
         self.judge_sink(tally);
         self.judge_subscriber(subscriber_logged, tally);
         for slot in (0..PASSING_SLOTS).map(passing_slot) {
-            let valid = self.primary.try_slot(&slot).filter(|slot| !slot.invalidated);
-            if let Some(position) = valid.and_then(|slot| slot.confirmed_flush) {
+            let status = self.primary.status(&slot);
+            let is_held = status.as_ref().is_some_and(|status| status.row.get("held"));
+            let reason = status.as_ref().and_then(|status| status.reason.as_deref());
+            assert_ne!(reason, Some("invalidated"), "the promotion has destroyed {slot}: {status:?}");
+            tally.held += usize::from(is_held);
+            let usable = self.primary.try_slot(&slot).filter(|_| !is_held);
+            if let Some(position) = usable.and_then(|slot| slot.confirmed_flush) {
                 let owed = |key| self.load.is_owed(key, position);
                 tally.require_exact(&slot, Sink::peeking(&slot).judge_owing(&self.primary, owed));
             } else {
                 let was_promised = promises.last.contains(&slot)
                     || (promises.shown.contains(&slot) && !self.load.dropped.contains(&slot));
-                assert!(!was_promised, "slot {slot} was ready, and is now {:?}", self.primary.status(&slot));
+                assert!(!was_promised, "slot {slot} was ready, and is now {status:?}");
             }
         }
     }

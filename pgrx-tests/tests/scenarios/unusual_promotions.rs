@@ -1,0 +1,172 @@
+//! Recovery ends in more ways than by one pg_promote. None of them costs a slot, or lets in a consumer
+//! that has read what the node lacks.
+
+use std::fs::{self, File};
+
+use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
+
+use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::held_fixtures::consume_once_admitted;
+use crate::wal_files::{Archive, write_segments};
+
+/// The restore's history has the timelines 1, 2 and 3, with 3 forking off before 2 does.
+#[test]
+fn a_restore_to_before_a_later_fork_delivers_nothing_that_it_undid() {
+    let cluster = Cluster::new();
+    let archive = Archive::new(&cluster, "archive");
+    let a = archive.primary(&cluster, "a");
+    let b = cluster.standby("b", &a);
+    let restored = archive.backup(&cluster, "r", &a).create();
+    a.create_slot("s");
+    b.wait_ready("s");
+    write_segments(&a, [1]);
+    a.write([2]);
+    a.sql("select pg_create_restore_point('here')");
+    write_segments(&a, [3]);
+    archive.fill(&a);
+    b.take_over_from(&a);
+    archive.fill(&b);
+    b.kill();
+
+    restored.configure(&[("recovery_target_name", "here"), ("recovery_target_action", "promote")]);
+    restored.write_file("recovery.signal", "");
+    restored.start();
+    wait_until("the restore has ended", || !restored.in_recovery());
+    write_segments(&restored, 101..=103);
+
+    assert_eq!(consume_once_admitted(&restored, "s"), [1, 2, 101, 102, 103]);
+}
+
+/// A running primary whose slot `s` has delivered the keys 1 to 10, and has 11 to 20 left.
+fn lone_primary(cluster: &Cluster) -> Node {
+    let a = cluster.primary("a");
+    a.create_slot("s");
+    a.write(1..=10);
+    a.consume("s");
+    a.write(11..=20);
+    a.sql("select slotguard.sync()");
+    a
+}
+
+fn start_as_standby(node: &Node) {
+    node.write_file("standby.signal", "");
+    node.start();
+}
+
+/// Before 17 a slot that has not been saved goes back at a restart, so rows may come again.
+#[track_caller]
+fn assert_delivers_the_rest(node: &Node) {
+    node.compare(&[&Vec::from_iter(1..=10), &consume_once_admitted(node, "s")]).assert_complete();
+}
+
+#[test]
+fn a_lone_primary_is_promoted_again_after_a_crash_amid_the_takeover() {
+    let cluster = Cluster::new();
+    let a = lone_primary(&cluster);
+    a.stop(Shutdown::Fast);
+    start_as_standby(&a);
+    let _hung = a.worker().pause_when_idle();
+    a.promote();
+    a.write(21..=30);
+    a.kill();
+
+    start_as_standby(&a);
+    a.promote();
+
+    assert_delivers_the_rest(&a);
+}
+
+/// Runs `postgres --single` on a node that is down, and inserts each key there.
+#[track_caller]
+fn write_in_single_user_mode(cluster: &Cluster, node: &Node, keys: impl Iterator<Item = i64>) {
+    let statements: String = keys.map(|key| format!("insert into t values ({key})\n")).collect();
+    let mut postgres = cluster.command("postgres");
+    postgres.args(["--single", "-c", "exit_on_error=on", "-D"]).arg(node.data()).arg("postgres");
+    postgres.stdin(File::open(cluster.write_file("single.sql", &statements)).unwrap());
+    cluster.spawn(&mut postgres).finish().unwrap();
+}
+
+/// Patroni does this before it decides whether to rewind, and then starts the node as a standby.
+#[test]
+fn crash_recovery_in_single_user_mode_costs_a_primary_no_slot() {
+    let cluster = Cluster::new();
+    let a = lone_primary(&cluster);
+    a.kill();
+
+    write_in_single_user_mode(&cluster, &a, 21..=30);
+    start_as_standby(&a);
+    a.promote();
+
+    assert_eq!(a.keys(), Vec::from_iter(1..=30));
+    assert_delivers_the_rest(&a);
+}
+
+/// A standby that is down and has lost its standby.signal. It has the keys 1 to 3. Its dead primary's
+/// consumer has read on to the position returned.
+fn standby_without_its_signal(cluster: &Cluster) -> (Node, Lsn) {
+    let (a, b) = guarded_pair(cluster);
+    a.write(1..=3);
+    sync(&b, &a);
+    b.stop(Shutdown::Fast);
+    a.write(4..=20);
+    let mut consumer = a.consumer("s").start();
+    consumer.read_through(20);
+    a.kill();
+    fs::remove_file(b.data().join("standby.signal")).unwrap();
+    (b, consumer.position())
+}
+
+/// The node has forked with no new timeline, and has written the keys 101 to 200 since.
+#[track_caller]
+fn assert_knows_the_fork(node: &Node, beyond: Lsn) {
+    assert!(node.flush_wal() > beyond);
+    node.wait_ready("s");
+    let refusal = node.consumer("s").from(beyond).try_start().err().expect("a refusal");
+    assert!(refusal.report().message.contains("ahead of the failover"), "{refusal}");
+    assert_eq!(refusal.sqlstate(), "55000");
+    assert_eq!(node.consume("s"), Vec::from_iter((1..=3).chain(101..=200)));
+}
+
+#[test]
+fn removing_standby_signal_is_a_fork() {
+    let cluster = Cluster::new();
+    let (b, beyond) = standby_without_its_signal(&cluster);
+
+    b.start();
+    b.write(101..=200);
+
+    assert_knows_the_fork(&b, beyond);
+}
+
+#[test]
+fn single_user_mode_on_a_standby_is_a_fork() {
+    let cluster = Cluster::new();
+    let (b, beyond) = standby_without_its_signal(&cluster);
+
+    write_in_single_user_mode(&cluster, &b, 101..=200);
+    b.start();
+
+    assert_knows_the_fork(&b, beyond);
+}
+
+/// Without its tag, the copy looks like a slot that a user has made on the standby.
+#[test]
+fn a_copy_that_lost_its_tag_while_the_server_was_down_is_still_the_slot() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    a.write(1..=10);
+    a.consume("s");
+    wait_copy_current(&b, &a, "s");
+    b.restartpoint(&a);
+    b.stop(Shutdown::Fast);
+    a.write(11..=20);
+    a.consume("s");
+    a.write(21..=30);
+    a.sql("select slotguard.sync()");
+
+    fs::remove_file(b.data().join("pg_replslot/s/slotguard.tag")).unwrap();
+    b.start();
+    b.take_over_from(&a);
+
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(21..=30));
+}

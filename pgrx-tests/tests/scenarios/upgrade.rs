@@ -1,0 +1,191 @@
+//! The steps of "Upgrading slotguard" in docs/moving-in.md work, from release 0.1.0.
+//!
+//! `OLD_RELEASE_PG_CONFIG` names a second copy of the same server, with that release in it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use slotguard_tests::{Cluster, Node, Shutdown, wait_until};
+
+use crate::fixtures::{sync, wait_copy_current};
+
+fn bindir(cluster: &Cluster, variable: &str) -> PathBuf {
+    let pg_config = env::var(variable).unwrap_or_else(|_| panic!("{variable} must name a staged server"));
+    Path::new(cluster.run(&pg_config, &["--bindir"]).trim()).into()
+}
+
+/// A primary `a` and its standby `b`, both on the old release, with a ready slot `s`.
+fn old_pair(cluster: &Cluster) -> (Node, Node) {
+    let start = |node: Node| {
+        node.run_from(&bindir(cluster, "OLD_RELEASE_PG_CONFIG"));
+        node.start();
+        node
+    };
+    let a = start(cluster.node("a").create());
+    a.create_table();
+    a.sql("create extension slotguard");
+    assert_eq!(extension_version(&a), "0.1.0");
+    let b = start(cluster.node("b").standby_of(&a).create());
+    a.create_slot("s");
+    b.wait_ready("s");
+    (a, b)
+}
+
+/// The node runs this release from its next start.
+fn install(cluster: &Cluster, node: &Node) {
+    node.run_from(&bindir(cluster, "PG_CONFIG"));
+}
+
+fn extension_version(node: &Node) -> String {
+    node.get("select extversion from pg_extension where extname = 'slotguard'")
+}
+
+#[track_caller]
+fn update_extension(primary: &Node) {
+    primary.sql("alter extension slotguard update");
+    assert_eq!(extension_version(primary), env!("CARGO_PKG_VERSION"));
+    assert_ne!(extension_version(primary), "0.1.0", "there was nothing to update");
+}
+
+#[track_caller]
+fn wait_failover_ready(standby: &Node, primary: &Node) {
+    sync(standby, primary);
+    wait_until("failover_ready() is true", || standby.get("select slotguard.failover_ready()"));
+}
+
+#[test]
+#[cfg_attr(not(feature = "old-release"), ignore = "needs UPGRADE=1, which builds release 0.1.0")]
+fn a_rolling_upgrade_with_a_failover_in_the_middle_loses_and_repeats_nothing() {
+    let cluster = Cluster::new();
+    let (a, b) = old_pair(&cluster);
+    let z = cluster.subscriber("z");
+    a.publish();
+    let subscription = z.subscribe("sub", &a, "");
+    subscription.wait_synced(&a);
+    let mut delivered = Vec::new();
+    // Each stage ends with rows that the consumer of `s` has yet to read.
+    let mut work = |primary: &Node, standby: &Node, first: i64| {
+        primary.write(first..first + 5);
+        delivered.extend(primary.consume("s"));
+        primary.churn_catalog();
+        primary.write(first + 5..first + 10);
+        subscription.catch_up(primary);
+        wait_copy_current(standby, primary, "s");
+        wait_failover_ready(standby, primary);
+    };
+    work(&a, &b, 1);
+
+    install(&cluster, &b);
+    b.restart();
+    work(&a, &b, 11);
+
+    b.take_over_from(&a);
+    b.write(21..=30);
+    subscription.point_at(&b);
+    a.rewind(&b);
+    install(&cluster, &a);
+    a.start();
+    work(&b, &a, 31);
+
+    b.stop(Shutdown::Fast);
+    a.promote();
+    b.follow(&a);
+    b.start();
+    subscription.point_at(&a);
+    work(&a, &b, 41);
+
+    update_extension(&a);
+    work(&a, &b, 51);
+
+    assert_eq!(a.keys(), Vec::from_iter(1..=60));
+    a.compare(&[&delivered, &a.consume("s")]).assert_exact();
+    a.compare(&[&z.keys()]).assert_exact();
+    assert_eq!(b.column::<bool>("select ready and not held from slotguard.status"), [true, true]);
+}
+
+#[test]
+#[cfg_attr(not(feature = "old-release"), ignore = "needs UPGRADE=1, which builds release 0.1.0")]
+fn the_old_views_and_functions_work_with_the_new_library() {
+    let cluster = Cluster::new();
+    let (a, b) = old_pair(&cluster);
+    for node in [&b, &a] {
+        install(&cluster, node);
+        node.restart();
+    }
+
+    a.sql("select slotguard.create_slot('made', 'test_decoding')");
+    a.sql("select slotguard.disable_failover('s')");
+    a.sql("select slotguard.enable_failover('s')");
+    wait_failover_ready(&b, &a);
+
+    assert_eq!(a.column::<String>("select application_name from slotguard.standbys"), ["b"]);
+    assert!(a.sql("select * from slotguard.drop_orphaned_slots('1 hour')").is_empty());
+    assert!(a.sql("select * from slotguard.drop_orphaned_origins()").is_empty());
+    for node in [&a, &b] {
+        assert_eq!(extension_version(node), "0.1.0");
+        assert_eq!(node.wait_ready("made").confirmed_flush, Some(a.confirmed_flush("made")));
+        assert!(node.worker().is_alive());
+        assert!(!node.sql("select * from slotguard.check()").is_empty());
+        let views = "select viewname from pg_views where schemaname = 'slotguard'";
+        let views: Vec<String> = node.column(views);
+        assert_eq!(views.len(), 5);
+        for view in views {
+            node.sql(format!("select * from slotguard.{view}"));
+        }
+    }
+}
+
+/// Each member of the extension, with its definition, privileges and comment.
+const OBJECTS: &str = "
+    select concat_ws(E'\\n', pg_describe_object(classid, objid, 0),
+                     pg_get_functiondef(p.oid), p.proacl, pg_get_viewdef(c.oid), c.relacl, c.reloptions,
+                     (select string_agg(attname || ' ' || atttypid::regtype, ', ' order by attnum)
+                      from pg_attribute where attrelid = c.oid),
+                     obj_description(objid, classid::regclass::name))
+    from pg_depend
+    left join pg_proc p on classid = 'pg_proc'::regclass and p.oid = objid
+    left join pg_class c on classid = 'pg_class'::regclass and c.oid = objid
+    where deptype = 'e' and refobjid = (select oid from pg_extension where extname = 'slotguard')
+    order by 1";
+
+#[test]
+#[cfg_attr(not(feature = "old-release"), ignore = "needs UPGRADE=1, which builds release 0.1.0")]
+fn an_updated_extension_is_the_same_as_a_fresh_one() {
+    let cluster = Cluster::new();
+    let (a, _b) = old_pair(&cluster);
+    let old: Vec<String> = a.column(OBJECTS);
+    install(&cluster, &a);
+    a.restart();
+    let fresh = a.create_database("fresh");
+    fresh.sql("create extension slotguard");
+
+    update_extension(&a);
+
+    let updated: Vec<String> = a.column(OBJECTS);
+    assert_eq!(updated, fresh.column::<String>(OBJECTS));
+    assert_ne!(updated, old);
+}
+
+/// The user has upgraded in the wrong order, and then lost the primary.
+#[test]
+#[cfg_attr(not(feature = "old-release"), ignore = "needs UPGRADE=1, which builds release 0.1.0")]
+fn a_standby_that_could_not_read_a_record_reads_it_once_it_is_upgraded() {
+    let cluster = Cluster::new();
+    let (a, b) = old_pair(&cluster);
+    install(&cluster, &a);
+    a.restart();
+    a.write(1..=10);
+    a.consume("s");
+    a.write(11..=20);
+    sync(&b, &a);
+    assert_eq!(b.status("s").unwrap().reason.as_deref(), Some("unknown_version"));
+    b.restartpoint(&a);
+    a.kill();
+
+    install(&cluster, &b);
+    b.restart();
+
+    b.wait_ready("s");
+    b.promote();
+    assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
+}
