@@ -60,8 +60,7 @@ fn a_paused_standby_over_its_own_limit_names_the_limit() {
 
     b.sql("checkpoint");
 
-    let status = b.wait_status("s", "is not ready", |status| !status.ready);
-    assert_eq!(status.reason.as_deref(), Some("retention_limit"), "{status:?}");
+    let status = b.wait_reason("s", "retention_limit");
     assert!(status.detail.unwrap().contains("max_slot_wal_keep_size is 4 MB"));
 }
 
