@@ -1,8 +1,8 @@
 # PG_CONFIG=PATH picks the server. Only install and uninstall touch it: the rest run on a private copy.
 
-export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS
+export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS UPGRADE RELEASE BY_MAJOR SERVER_ONLY
 
-SCRIPTS := install uninstall package demo test lint test-monitoring test-patroni test-package test-cassert torture fuzz bench
+SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-package test-cassert torture fuzz bench
 
 .PHONY: help scenario $(SCRIPTS)
 
@@ -11,7 +11,12 @@ help:
 	@echo 'make install [DESTDIR=]         a release build, into a real server'
 	@echo 'make uninstall [DESTDIR=]       the reverse'
 	@echo 'make package                    a tarball and a .deb, in dist/'
-	@echo 'make test                       the model, SQL and cluster tests'
+	@echo 'make quick                      lint, the model and the simulator, with no server'
+	@echo 'make test                       the model, simulator, SQL and cluster tests'
+	@echo '          [RELEASE=1]           the scenarios on a release build, with fsync on, on a disk'
+	@echo '          [UPGRADE=1]           also those that upgrade from 0.1.0, which git must have'
+	@echo '          [BY_MAJOR=1]          only those that depend on the major'
+	@echo '          [SERVER_ONLY=1]       without the tests that need no server'
 	@echo 'make scenario NAME=filter       the cluster scenarios whose name holds the filter'
 	@echo 'make lint                       rustfmt, clippy and shellcheck'
 	@echo 'make test-monitoring            the exporter queries and the alert rules'

@@ -4,9 +4,10 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# The release to build and install. Only stage.sh --commit names another than this checkout.
+source_tree=$root library_name=slotguard
 target_dir=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 export CARGO_TARGET_DIR=$target_dir
-export PATH=$target_dir/tools/bin:$PATH
 
 say() { printf 'slotguard: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -51,6 +52,10 @@ use_headers_of() {
     export BINDGEN_EXTRA_CLANG_ARGS="${BINDGEN_EXTRA_CLANG_ARGS:+$BINDGEN_EXTRA_CLANG_ARGS }-I$root/scripts/include"
 }
 
+# The workspace's crates that are built for one major at a time, and those that need no server.
+# shellcheck disable=SC2034
+server_crates=(slotguard-pg slotguard) pure_crates=(slotguard-model slotguard-engine)
+
 # build_library PG_CONFIG debug|release FEATURES
 #
 # Leaves the path in $library. Every major and feature set builds to that one
@@ -65,9 +70,9 @@ build_library() {
     mkdir -p "$target_dir"
     exec 9>"$target_dir/library.lock"
     flock --nonblock 9 || { say "waiting for another build of the library"; flock 9; }
-    (cd "$root" && cargo build --locked -p slotguard "${flags[@]}" \
+    (cd "$source_tree" && cargo build --locked -p slotguard "${flags[@]}" \
         --no-default-features --features "pg$major${3:+,$3}" >&2 9>&-)
-    library=$target_dir/$profile/libslotguard.so
+    library=$target_dir/$profile/lib$library_name.so
 }
 
 # in_folder FOLDER COMMAND...: runs it as root only if the folder cannot be written.
@@ -91,7 +96,7 @@ place() {
 place_extension() {
     place 755 "$library" "$1/slotguard.so"
     local file
-    for file in "$root"/sql/slotguard--*.sql "$root/slotguard.control"; do
+    for file in "$source_tree"/sql/slotguard--*.sql "$source_tree/slotguard.control"; do
         [[ -f $file ]] || die "there is no $file"
         place 644 "$file" "$2/extension/${file##*/}"
     done

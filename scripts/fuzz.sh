@@ -5,6 +5,8 @@
 # shellcheck source=scripts/prerequisites.sh
 . "$(dirname "$0")/prerequisites.sh"
 
+export PATH=$target_dir/tools/bin:$PATH
+
 check_rust
 have c++ || apt_install g++
 if ! have cargo-fuzz; then

@@ -32,7 +32,6 @@ clean_up() {
 }
 
 need_server
-need_cargo_pgrx
 make_scratch
 major=$(major_of "$pg_config")
 staged=$("$root/scripts/stage.sh" --features pg_test,failpoints "$pg_config" "$scratch/server")

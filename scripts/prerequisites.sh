@@ -86,16 +86,13 @@ need_server() {
     if ((${#missing[@]})); then apt_install "${missing[@]}"; fi
 }
 
-# cargo-pgrx must match the pgrx crate. It goes under target/, so that a version
-# which the user has for other work stays.
-need_cargo_pgrx() {
-    local version
-    version=$(sed -n '/^name = "pgrx"$/{n;s/version = "\(.*\)"/\1/p}' "$root/Cargo.lock")
-    if [[ $(cargo-pgrx pgrx --version 2>/dev/null) == *" $version" ]]; then return; fi
-    pkg-config --exists openssl 2>/dev/null || apt_install pkg-config libssl-dev
-    say "installing cargo-pgrx $version in $target_dir/tools; this takes a few minutes, once"
-    CARGO_PROFILE_DEV_DEBUG=false CARGO_TARGET_DIR=$target_dir/tools/build \
-        cargo install cargo-pgrx --version "$version" --debug --locked --force --root "$target_dir/tools"
-    rm -rf "$target_dir/tools/build"
-    hash -r
+# Checks the formatting of the Rust code, and the scripts.
+check_text() {
+    have shellcheck || apt_install shellcheck
+    (
+        cd "$root"
+        cargo fmt --all --check
+        cargo fmt --manifest-path fuzz/Cargo.toml --check
+        shellcheck --external-sources scripts/*.sh contrib/*/*.sh pgrx-tests/src/*.sh .ci/run
+    )
 }

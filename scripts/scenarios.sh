@@ -4,14 +4,42 @@
 #
 # OLD_PG_CONFIG names a server of an earlier major, 17 or later, for the pg_upgrade
 # scenario to start from. Without it that scenario is listed as ignored.
+#
+#   UPGRADE=1   builds release 0.1.0 from the git history, for the scenarios that upgrade from it
+#   RELEASE=1   as users run it: a release build, with fsync on, on a disk (SLOTGUARD_TEST_DIR, /var/tmp)
+#   BY_MAJOR=1  only the scenarios that depend on the server's major
 
 # shellcheck source=scripts/programs.sh
 . "$(dirname "$0")/programs.sh"
+
+# Release 0.1.0.
+oldest_release=fcd7d5f
+
+# Prints a filter for each module of scenarios that depends on the major. Such a module has a scenario
+# for some majors only, or asks for the major, or says so in its opening comment.
+modules_by_major() {
+    grep -lE 'since-1[0-9]|\.major\(\)|^//! Depends on the major' "$root"/pgrx-tests/tests/scenarios/*.rs |
+        sed 's|.*/||; s|\.rs$|::|'
+}
 
 need_server
 make_scratch
 major=$(major_of "$pg_config")
 features=since-$major
+profile=()
+if [[ ${RELEASE:-0} != 0 ]]; then
+    profile=(--release)
+    export SLOTGUARD_TEST_FSYNC=on
+fi
+if [[ ${BY_MAJOR:-0} != 0 ]]; then
+    mapfile -t modules < <(modules_by_major)
+    set -- "${modules[@]}" "$@"
+fi
+if [[ ${UPGRADE:-0} != 0 ]]; then
+    OLD_RELEASE_PG_CONFIG=$("$root/scripts/stage.sh" --commit "$oldest_release" "$pg_config" "$scratch/release")
+    export OLD_RELEASE_PG_CONFIG
+    features+=,old-release
+fi
 if [[ -n ${OLD_PG_CONFIG:-} ]]; then
     old=$(resolve_pg_config "$OLD_PG_CONFIG")
     old_major=$(major_of "$old")
@@ -21,7 +49,7 @@ if [[ -n ${OLD_PG_CONFIG:-} ]]; then
     OLD_PG_CONFIG=$("$root/scripts/stage.sh" "$old" "$scratch/old")
     features+=,old-server
 fi
-staged=$("$root/scripts/stage.sh" ${BUILD_WITH:+--build-with "$BUILD_WITH"} "$pg_config" "$scratch")
+staged=$("$root/scripts/stage.sh" "${profile[@]}" ${BUILD_WITH:+--build-with "$BUILD_WITH"} "$pg_config" "$scratch")
 plugins=$("$staged" --pkglibdir)
 if [[ ! -f $plugins/wal2json.so && $pg_config == /usr/lib/postgresql/* ]]; then
     unpack_deb "$scratch" "postgresql-$major-wal2json" || say "apt offers no wal2json for this server"

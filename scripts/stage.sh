@@ -11,6 +11,7 @@ usage: $0 [OPTION]... PG_CONFIG DEST
   --release               an optimized build
   --features LIST         cargo features, in place of the default "failpoints"
   --build-with PG_CONFIG  compile against another minor of the same major
+  --commit COMMIT         slotguard as it was at a commit, in place of this checkout
   --server-only           the copy alone, with no slotguard in it
 END
     exit 2
@@ -66,12 +67,32 @@ rewrite_prefix() {
         s{(\Q$ENV{PREFIX}\E/[\w/.-]*)\0{$room}(?=\0)}{$ENV{DEST}$1}g' "$dest$bindir"/*
 }
 
-profile=debug features=failpoints server_only='' build_with=
+# Unpacks a commit, to be built in the same target folder, so that it shares the dependencies.
+#
+# cargo tells a workspace's crates apart by name, version and path within the workspace, and would take
+# the commit's for the checkout's. A version of their own prevents that. The file name of a cdylib has
+# no hash, so the commit's library gets a name of its own too.
+unpack_commit() {
+    git -C "$root" cat-file -e "$commit^{commit}" 2>/dev/null ||
+        die "this needs the commit $commit, which $root lacks. In a shallow clone, run: git fetch --unshallow"
+    source_tree=$target_dir/commits/$commit
+    library_name=slotguard_$commit
+    if [[ -d $source_tree ]]; then return; fi
+    local draft=$source_tree.$$
+    mkdir -p "$draft"
+    git -C "$root" archive "$commit" | tar --extract --directory "$draft"
+    sed -i -e "s/^\(version = \"[0-9.]*\)\"/\1+$commit\"/" -e "s/^\[lib\]/&\nname = \"$library_name\"/" "$draft/Cargo.toml"
+    sed -i "/^name = \"slotguard/{n;s/\"\$/+$commit\"/}" "$draft/Cargo.lock"
+    mv -T "$draft" "$source_tree"
+}
+
+profile=debug features=failpoints server_only='' build_with='' commit=''
 while [[ ${1:-} == --* ]]; do
     case $1 in
     --release) profile=release ;;
     --features) (($# > 1)) || usage; features=$2; shift ;;
     --build-with) (($# > 1)) || usage; build_with=$2; shift ;;
+    --commit) (($# > 1)) || usage; commit=$2; shift ;;
     --server-only) server_only=yes ;;
     *) usage ;;
     esac
@@ -92,6 +113,7 @@ sharedir=$("$pg_config" --sharedir)
 dest=$(realpath -m "$2")
 [[ ! $dest$bindir -ef $bindir ]] || die "staging into $dest would change the installation itself"
 
+[[ -z $commit ]] || unpack_commit
 [[ $server_only ]] || build_library "$build_with" "$profile" "$features"
 
 staged=$dest$bindir/pg_config
@@ -101,13 +123,18 @@ if [[ ! $dest$bindir/.staged -nt $bindir/postgres || $("$staged" --version) != "
     is_relocated || die "a copy of the installation in $bindir does not work from $dest"
     touch "$dest$bindir/.staged"
 fi
-[[ $server_only ]] || place_extension "$dest$pkglibdir" "$dest$sharedir"
+if [[ -z $server_only ]]; then
+    # An earlier staging may have left a script of the #[pg_test]s, which CREATE EXTENSION would prefer.
+    rm -f "$dest$sharedir"/extension/slotguard--*.sql
+    place_extension "$dest$pkglibdir" "$dest$sharedir"
+fi
 
 # The #[pg_test] functions are not in the hand-written SQL: pgrx reads them out of the library.
+# Its script holds the hand-written ones too, and CREATE EXTENSION prefers it to a chain of updates.
 if [[ $features =~ (^|[, ])pg_test($|[, ]) ]]; then
     version=$(sed -n "s/^default_version *= *'\(.*\)'/\1/p" "$root/slotguard.control")
-    (cd "$root" && cargo pgrx schema "pg$major" -p slotguard --skip-build \
-        --out "$dest$sharedir/extension/slotguard--$version.sql" >&2)
+    (cd "$root" && cargo run --quiet --locked -p slotguard-tests --features schema --bin schema -- \
+        "$library" slotguard.control "$dest$sharedir/extension/slotguard--$version.sql" >&2 9>&-)
 fi
 
 if ((EUID == 0)) && ! as_nobody "$dest$bindir/postgres" --version >/dev/null; then

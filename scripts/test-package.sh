@@ -29,7 +29,7 @@ private_dpkg() {
 # The clone builds in this target folder, to reuse the dependencies. cargo would later take what it
 # built for this checkout's own.
 clean_up() {
-    (cd "$root" && cargo clean --quiet --release -p slotguard -p slotguard-model)
+    (cd "$root" && cargo clean --quiet --release "${server_crates[@]/#/--package=}" "${pure_crates[@]/#/--package=}")
     rm -rf "$scratch"
 }
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Runs every test on one server: the model's, the #[pg_test]s, the cluster scenarios.
-# OLD_PG_CONFIG adds the pg_upgrade scenario: see scenarios.sh.
+# Runs every test on one server: the model's and the engine's, the #[pg_test]s, the cluster scenarios.
+# SERVER_ONLY=1 leaves out the first two, which are the same for every server. scenarios.sh describes
+# OLD_PG_CONFIG, UPGRADE, RELEASE and BY_MAJOR.
 
 # shellcheck source=scripts/prerequisites.sh
 . "$(dirname "$0")/prerequisites.sh"
@@ -9,8 +10,10 @@ need_server
 export PG_CONFIG=$pg_config
 cd "$root"
 
-say "the model's tests"
-cargo test --locked -p slotguard-model
+if [[ ${SERVER_ONLY:-0} == 0 ]]; then
+    say "the model's and the engine's tests"
+    cargo test --locked "${pure_crates[@]/#/--package=}"
+fi
 say "the SQL tests, on $("$pg_config" --version)"
 scripts/pg-test.sh
 say "the cluster scenarios, on $("$pg_config" --version)"

@@ -27,6 +27,9 @@ jobs:
       CARGO_INCREMENTAL: 0
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade scenarios build an earlier release from the history.
+          fetch-depth: 0
 
       - name: Install Rust
         run: |
@@ -49,7 +52,8 @@ jobs:
           key: pg${{ matrix.major }}-${{ hashFiles('Cargo.lock', 'Cargo.toml') }}
 
       - run: make lint
-      - run: make test
+      - run: make test UPGRADE=1
+      - run: make test RELEASE=1 SERVER_ONLY=1
       - run: make test-package
 
       - if: matrix.major == 18
