@@ -1,11 +1,11 @@
-//! Whatever decodes as a record survives a round trip, and can be folded into a ledger and saved.
+//! Whatever decodes as a record survives a round trip, and can be folded into the replayed slots and saved.
 
 #![no_main]
 
 use slotguard_model::Lsn;
-use slotguard_model::ledger::Ledger;
+use slotguard_model::replayed::{FollowerState, ReplayedSlots};
 use slotguard_model::record::Record;
-use slotguard_model::stored::{FollowerState, Stored};
+use slotguard_model::stored::Stored;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let horizon = Record::peek_horizon(bytes);
@@ -16,8 +16,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
     assert!(record.slots.iter().all(|entry| entry.state.name.as_bytes().iter().all(is_plain)));
 
-    let mut ledger = Ledger::default();
-    ledger.apply(record, Lsn(1), Lsn(2));
-    let state = FollowerState { position: Lsn(2), kept_from: Lsn(1), ledger };
+    let mut replayed = ReplayedSlots::default();
+    replayed.apply(record, Lsn(1), Lsn(2));
+    let state = FollowerState { position: Lsn(2), kept_from: Lsn(1), replayed, system_id: Some(1), copies: Vec::new() };
     assert_eq!(FollowerState::from_file(&state.to_file().unwrap()), Ok(state));
 });

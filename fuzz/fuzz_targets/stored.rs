@@ -4,8 +4,10 @@
 
 use std::fmt::Debug;
 
-use slotguard_model::slot::Tag;
-use slotguard_model::stored::{FollowerState, Stored};
+use slotguard_model::Timeline;
+use slotguard_model::replayed::FollowerState;
+use slotguard_model::stored::Stored;
+use slotguard_model::tag::Tag;
 
 fn read<T: Stored + PartialEq + Debug>(file: &[u8]) -> Option<T> {
     let value = T::from_file(file).ok()?;
@@ -19,8 +21,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for file in [bytes, &[summed, &crc32fast::hash(summed).to_le_bytes()].concat()] {
         let (tag, state) = (read::<Tag>(file), read::<FollowerState>(file));
         assert!(tag.is_none() || state.is_none());
-        if let Some(doubt) = state.and_then(|state| state.ledger.doubt()) {
-            assert!(!doubt.detail().is_empty());
+        if let Some(problem) = state.and_then(|state| state.replayed.problem(state.position, Timeline(1))) {
+            assert!(!problem.detail().is_empty());
         }
     }
 });

@@ -2,52 +2,28 @@
 //! pasted into psql wherever one statement is the remedy.
 
 mod barrier;
+mod finding;
 
 use std::time::Duration;
 
 use pgrx::prelude::*;
 use pgrx::spi::quote_literal;
 use slotguard_model::Name;
-use slotguard_model::board::{Board, Row};
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::{ANCHOR, PIN};
+use slotguard_model::status::{StatusRow, StatusRows};
 
+use self::finding::{Finding, drop_slot, error, set_and_reload, set_and_restart, unless, warning};
 use super::orphans::{self, SyncSlot};
-use super::{may_read, status, two_phase};
-use crate::error::OrRaise;
-use crate::pg::{server, slots, wal};
-use crate::{plugins, settings};
+use super::{may_read, two_phase};
+use crate::server::error::OrRaise;
+use crate::server::{plugins, settings};
+use slotguard_pg::{server, slots, wal};
 
-struct Finding {
-    severity: &'static str,
-    message: String,
-    hint: String,
-}
-
-fn error(message: impl Into<String>, hint: impl Into<String>) -> Finding {
-    Finding { severity: "error", message: message.into(), hint: hint.into() }
-}
-
-fn warning(message: impl Into<String>, hint: impl Into<String>) -> Finding {
-    Finding { severity: "warning", ..error(message, hint) }
-}
-
-fn set_and_reload(setting: &str, value: &str) -> String {
-    format!("ALTER SYSTEM SET {setting} = {}; SELECT pg_reload_conf();", quote_literal(value))
-}
-
-fn set_and_restart(setting: &str, value: impl ToString) -> String {
-    format!("ALTER SYSTEM SET {setting} = {}; -- then restart", quote_literal(value.to_string()))
-}
-
-fn drop_slot(name: &Name) -> String {
-    format!("SELECT pg_drop_replication_slot('{name}');")
-}
-
-type Check = fn(&Board) -> Vec<Finding>;
+type Check = fn(&StatusRows) -> Vec<Finding>;
 
 /// Each check's name, and its message when it finds nothing.
-const CHECKS: [(&str, &str, Check); 17] = [
+const CHECKS: [(&str, &str, Check); 18] = [
     ("enabled", "slotguard is enabled", enabled),
     ("wal_level", "wal_level is logical", wal_level),
     ("hot_standby", "hot_standby is on", hot_standby),
@@ -58,6 +34,7 @@ const CHECKS: [(&str, &str, Check); 17] = [
     ("barrier_names", "no name in the barrier is known to be wrong", barrier::names),
     ("unguarded_slots", "every persistent logical slot is guarded", unguarded_slots),
     ("ready", "every guarded slot is ready", ready),
+    ("held", "no slot is held", held),
     ("plugins", "every guarded slot's plugin can be used", plugins),
     ("server_sync", "the server's own slot sync is off", server_sync),
     ("two_phase", "no slot is unsafe under the server's own slot sync", two_phase),
@@ -79,9 +56,9 @@ fn check() -> TableIterator<
     ),
 > {
     may_read().or_raise();
-    let (board, mut rows) = (status::board(), Vec::new());
+    let (status, mut rows) = (super::status::current(), Vec::new());
     for (name, fine, check) in CHECKS {
-        let findings = check(&board);
+        let findings = check(&status);
         rows.extend(findings.is_empty().then(|| (name, "ok", fine.to_owned(), None)));
         rows.extend(
             findings.into_iter().map(|finding| (name, finding.severity, finding.message, Some(finding.hint))),
@@ -90,21 +67,17 @@ fn check() -> TableIterator<
     TableIterator::new(rows)
 }
 
-fn unless(is_fine: bool, finding: impl FnOnce() -> Finding) -> Vec<Finding> {
-    if is_fine { Vec::new() } else { vec![finding()] }
+fn guarded(status: &StatusRows) -> impl Iterator<Item = &StatusRow> {
+    status.rows.iter().filter(|row| row.guarded)
 }
 
-fn guarded(board: &Board) -> impl Iterator<Item = &Row> {
-    board.rows.iter().filter(|row| row.guarded)
-}
-
-fn enabled(_: &Board) -> Vec<Finding> {
+fn enabled(_: &StatusRows) -> Vec<Finding> {
     unless(settings::enabled(), || {
         error("slotguard.enabled is off, so no slot is guarded", set_and_reload("slotguard.enabled", "on"))
     })
 }
 
-fn wal_level(_: &Board) -> Vec<Finding> {
+fn wal_level(_: &StatusRows) -> Vec<Finding> {
     unless(server::wal_is_logical(), || {
         let level = server::setting(c"wal_level").unwrap_or_default();
         error(
@@ -114,7 +87,7 @@ fn wal_level(_: &Board) -> Vec<Finding> {
     })
 }
 
-fn hot_standby(_: &Board) -> Vec<Finding> {
+fn hot_standby(_: &StatusRows) -> Vec<Finding> {
     unless(server::hot_standby(), || {
         warning(
             "hot_standby is off, so as a standby this node would keep no copies",
@@ -128,8 +101,8 @@ fn more_workers() -> String {
     set_and_restart("max_worker_processes", (now + 2).max(8)) + ", the standbys first"
 }
 
-fn worker(board: &Board) -> Vec<Finding> {
-    match &board.doubt {
+fn worker(status: &StatusRows) -> Vec<Finding> {
+    match &status.problem {
         Some(Reason::WorkerDown) if server::free_worker_places() == 0 => {
             vec![error(
                 "the worker is not running, and max_worker_processes has no room for it",
@@ -143,7 +116,7 @@ fn worker(board: &Board) -> Vec<Finding> {
     }
 }
 
-fn worker_processes(_: &Board) -> Vec<Finding> {
+fn worker_processes(_: &StatusRows) -> Vec<Finding> {
     unless(server::free_worker_places() > 0, || {
         warning(
             "max_worker_processes has no room for the process that fetches older WAL on a standby",
@@ -152,8 +125,8 @@ fn worker_processes(_: &Board) -> Vec<Finding> {
     })
 }
 
-fn free_slots(board: &Board) -> Vec<Finding> {
-    let lacking = guarded(board)
+fn free_slots(status: &StatusRows) -> Vec<Finding> {
+    let lacking = guarded(status)
         .filter(|row| matches!(row.reason, Some(Reason::NoFreeSlot { .. } | Reason::NoPin)))
         .count();
     let (limit, has_own) = (slots::limit(), slots::find(&PIN).or_else(|| slots::find(&ANCHOR)).is_some());
@@ -174,9 +147,9 @@ fn free_slots(board: &Board) -> Vec<Finding> {
     })
 }
 
-fn unguarded_slots(board: &Board) -> Vec<Finding> {
+fn unguarded_slots(status: &StatusRows) -> Vec<Finding> {
     let unguarded =
-        board.rows.iter().filter(|row| row.reason == Some(Reason::NotGuarded)).map(|row| row.state.name);
+        status.rows.iter().filter(|row| row.reason == Some(Reason::NotGuarded)).map(|row| row.state.name);
     let finding = |name| {
         warning(
             format!("slot \"{name}\" is not guarded, and would not survive a failover"),
@@ -186,16 +159,33 @@ fn unguarded_slots(board: &Board) -> Vec<Finding> {
     unguarded.map(finding).collect()
 }
 
-fn ready(board: &Board) -> Vec<Finding> {
+fn ready(status: &StatusRows) -> Vec<Finding> {
     let of = |subject: String, reason: &Reason| {
         let message = format!("{subject} is not ready ({}): {}", reason.code(), reason.detail());
         let severity = if reason.is_routine() { warning } else { error };
         severity(message, remedy(reason))
     };
-    let slots = guarded(board).filter(|row| row.reason != board.doubt);
+    let slots = guarded(status).filter(|row| row.reason != status.problem && !row.held);
     let slots =
         slots.filter_map(|row| Some(of(format!("slot \"{}\"", row.state.name), row.reason.as_ref()?)));
-    board.doubt.iter().map(|reason| of("this node".into(), reason)).chain(slots).collect()
+    status.problem.iter().map(|reason| of("this node".into(), reason)).chain(slots).collect()
+}
+
+fn held(status: &StatusRows) -> Vec<Finding> {
+    let held = status
+        .rows
+        .iter()
+        .filter(|row| row.held)
+        .filter_map(|row| Some((row.state.name, row.reason.as_ref()?)));
+    let finding = |(name, reason): (Name, &Reason)| {
+        let message = format!(
+            "slot \"{name}\" is held, and its consumer is refused ({}): {}",
+            reason.code(),
+            reason.detail()
+        );
+        error(message, remedy(reason))
+    };
+    held.map(finding).collect()
 }
 
 /// A reason's hint, as a statement where there is one.
@@ -215,10 +205,10 @@ fn remedy(reason: &Reason) -> String {
     }
 }
 
-fn plugins(board: &Board) -> Vec<Finding> {
+fn plugins(status: &StatusRows) -> Vec<Finding> {
     let mut findings = Vec::new();
     let mut used: Vec<Name> =
-        guarded(board).map(|row| row.state.plugin).filter(|plugin| !plugin.is_empty()).collect();
+        guarded(status).map(|row| row.state.plugin).filter(|plugin| !plugin.is_empty()).collect();
     used.sort();
     used.dedup();
     for plugin in used {
@@ -234,7 +224,7 @@ fn plugins(board: &Board) -> Vec<Finding> {
                 items.join(", ")
             );
             let is_refused =
-                guarded(board).any(|row| row.reason == Some(Reason::PluginNotAllowed { plugin }));
+                guarded(status).any(|row| row.reason == Some(Reason::PluginNotAllowed { plugin }));
             let severity = if is_refused { error } else { warning };
             findings.push(severity(format!("output_plugin_libraries does not list \"{plugin}\""), hint));
         }
@@ -242,7 +232,7 @@ fn plugins(board: &Board) -> Vec<Finding> {
     findings
 }
 
-fn server_sync(_: &Board) -> Vec<Finding> {
+fn server_sync(_: &StatusRows) -> Vec<Finding> {
     let mut findings = unless(!server::syncs_slots(), || {
         let message = "sync_replication_slots is on, so on a standby the slots with the failover flag are left to the server's own sync";
         warning(message, set_and_reload("sync_replication_slots", "off"))
@@ -257,12 +247,12 @@ fn server_sync(_: &Board) -> Vec<Finding> {
     findings
 }
 
-fn two_phase(board: &Board) -> Vec<Finding> {
-    let unsafe_slots = guarded(board).filter_map(|row| Some((row.state.name, two_phase::warning(row)?)));
+fn two_phase(status: &StatusRows) -> Vec<Finding> {
+    let unsafe_slots = guarded(status).filter_map(|row| Some((row.state.name, two_phase::warning(row)?)));
     unsafe_slots.map(|(name, (detail, hint))| warning(format!("slot \"{name}\": {detail}"), hint)).collect()
 }
 
-fn pg_failover_slots(_: &Board) -> Vec<Finding> {
+fn pg_failover_slots(_: &StatusRows) -> Vec<Finding> {
     let loaded = server::setting_list(c"shared_preload_libraries").unwrap_or_default();
     let loaded = loaded.iter().map(|library| String::from_utf8_lossy(library));
     let (clashing, others): (Vec<_>, Vec<_>) =
@@ -276,11 +266,11 @@ fn pg_failover_slots(_: &Board) -> Vec<Finding> {
     })
 }
 
-fn retention(board: &Board) -> Vec<Finding> {
+fn retention(status: &StatusRows) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(limit) = server::wal_keep_limit() {
         let oldest =
-            guarded(board).filter_map(|row| Some((row.state.needs_wal_from()?, row.state.name))).min();
+            guarded(status).filter_map(|row| Some((row.state.needs_wal_from()?, row.state.name))).min();
         let needed = oldest.map_or(0, |(from, _)| wal::end().since(from));
         let mut message = format!(
             "max_slot_wal_keep_size is {} MB, and a slot or copy that needs more is invalidated",
@@ -300,7 +290,7 @@ fn retention(board: &Board) -> Vec<Finding> {
     findings
 }
 
-fn xmin(_: &Board) -> Vec<Finding> {
+fn xmin(_: &StatusRows) -> Vec<Finding> {
     idle_physical_slots().into_iter().chain(idle_logical_slots()).collect()
 }
 
@@ -346,7 +336,7 @@ fn idle_physical_slots() -> Vec<Finding> {
     findings.collect()
 }
 
-fn orphans(_: &Board) -> Vec<Finding> {
+fn orphans(_: &StatusRows) -> Vec<Finding> {
     let slots = SyncSlot::all().into_iter().filter(|sync| sync.is_idle_for(Duration::ZERO));
     let slots = slots.map(|sync| {
         let message = format!("tablesync slot \"{}\" is not in use, and holds {} bytes of WAL", sync.slot.name(), sync.retained_bytes());

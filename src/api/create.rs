@@ -1,5 +1,7 @@
 //! `create_slot()`.
 
+use crate::server::node::NODE;
+use slotguard_engine::gate;
 use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
@@ -9,17 +11,18 @@ use slotguard_model::{Lsn, Name, Xid};
 
 use super::two_phase::Scan;
 use super::{Deadline, given, may_change_primary, must_be_enabled, status};
-use crate::consumer::barrier::{Wait, Waiter};
-use crate::consumer::standbys;
-use crate::error::{Error, OrRaise};
-use crate::pg::decoding::{self, Search};
-use crate::pg::log::{self, Message};
-use crate::pg::slots::{self, Held};
-use crate::pg::wait::{self, Awaited};
-use crate::pg::{server, wal};
-use crate::shared::shared;
-use crate::worker::MOMENT;
-use crate::{settings, tags};
+use crate::server::consumer::barrier::{COURTESY, Wait, Waiter};
+use crate::server::consumer::standbys;
+use crate::server::error::{Error, OrRaise};
+use crate::server::settings;
+use crate::server::shared::memory;
+use slotguard_engine::tags;
+use slotguard_engine::timing::MOMENT;
+use slotguard_pg::decoding::{self, Search};
+use slotguard_pg::log::{self, Message};
+use slotguard_pg::slots::{self, Held};
+use slotguard_pg::wait::{self, Awaited};
+use slotguard_pg::{server, wal};
 
 /// A wait that has lasted this long is explained in a NOTICE.
 const TELL_AFTER: Duration = Duration::from_millis(500);
@@ -31,7 +34,7 @@ fn create_slot(
     two_phase: Option<bool>,
     timeout: Option<Interval>,
 ) -> TableIterator<'static, (name!(slot_name, String), name!(lsn, i64))> {
-    let created = || {
+    let created = || -> Result<_, Error> {
         may_change_primary("create_slot")?;
         let (name, plugin) =
             (new_name(&given("slot_name", slot_name)?)?, plugin_name(&given("plugin", plugin)?)?);
@@ -66,8 +69,9 @@ fn plugin_name(text: &str) -> Result<Name, Error> {
 
 /// The slot stays ephemeral to the end, so that no error, cancel or crash leaves it behind.
 fn create(name: &Name, plugin: &Name, two_phase: bool, deadline: Deadline) -> Result<Lsn, Error> {
+    gate::await_drops(NODE);
     let held = Held::create(name, Some(two_phase));
-    tags::update(&held.slot(), |tag| tag.mark = Mark::Guarded)?;
+    tags::update(NODE, &held.slot(), |tag| tag.mark = Mark::Guarded)?;
     let found = find_start(&held, plugin, deadline)?;
     let two_phase_at = if two_phase { found } else { Lsn::NONE };
     let state = SlotState { confirmed: found, two_phase_at, ..held.slot().state };
@@ -76,13 +80,16 @@ fn create(name: &Name, plugin: &Name, two_phase: bool, deadline: Deadline) -> Re
         slot.state = SlotState { confirmed, failover: server::HAS_FAILOVER_FLAG, ..state }
     });
 
-    let mut wait = Wait::new(Waiter::Function);
+    let (began, mut wait) = (Instant::now(), Wait::new(Waiter::Function));
     while !wait.for_record(name) {
         if standbys::tally().is_some() {
             deadline.check(|| wait.waiting_for.clone())?;
+        } else if began.elapsed() >= COURTESY {
+            // If it is the worker that is late, the slot's status says why.
+            break;
         }
     }
-    let row = status::board().rows.into_iter().find(|row| row.state.name == *name);
+    let row = status::current().rows.into_iter().find(|row| row.state.name == *name);
     if let Some(reason) = row.map_or(Some(Reason::NoRecord), |row| row.reason) {
         return Err(Error::Unable(reason));
     }
@@ -129,7 +136,7 @@ fn gid_of(xid: Xid) -> Option<String> {
     let bytes = Spi::connect(|client| {
         client.select(query, Some(1), &[xid.into()]).ok()?.next()?.get::<Vec<u8>>(1).ok()?
     })?;
-    Some(server::printable(&bytes))
+    Some(slotguard_model::printable(&bytes))
 }
 
 /// Where a new slot can start so that no transaction prepared before its two_phase_at is left to
@@ -164,7 +171,7 @@ impl Patience {
             Message::new(format!("slotguard is waiting for {}", waiting_for())).notice();
         }
         let pause = (self.began.elapsed() / 4).clamp(MOMENT, 20 * MOMENT);
-        wait::pause(&shared().progress, Awaited::Transaction, false, pause, || false);
+        wait::pause(&memory().progress, Awaited::Transaction, false, pause, || false);
         Ok(())
     }
 }

@@ -3,6 +3,8 @@
 //! Neither takes the slot from its consumer. The mark is in the tag, and the server's flag is one
 //! assignment under the slot's spinlock, which a running walsender reads afresh.
 
+use crate::server::node::NODE;
+use slotguard_engine::gate;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
@@ -12,29 +14,31 @@ use slotguard_model::slot::Mark;
 
 use super::two_phase::Scan;
 use super::{Deadline, given, may_change_primary, must_be_enabled};
-use crate::consumer::barrier::{Wait, Waiter};
-use crate::error::{Error, OrRaise};
-use crate::pg::log::Message;
-use crate::pg::slots::{self, Persistency, Slot};
-use crate::pg::wait::{self, Awaited};
-use crate::pg::{server, wal};
-use crate::shared::shared;
-use crate::worker::MOMENT;
-use crate::worker::ask::Ticket;
-use crate::{settings, tags};
+use crate::server::consumer::barrier::{Wait, Waiter};
+use crate::server::error::{Error, OrRaise};
+use crate::server::settings;
+use crate::server::shared::memory;
+use slotguard_engine::ask::Ticket;
+use slotguard_engine::tags;
+use slotguard_engine::timing::MOMENT;
+use slotguard_pg::log::Message;
+use slotguard_pg::slots::{self, Persistency, Slot};
+use slotguard_pg::wait::{self, Awaited};
+use slotguard_pg::{server, wal};
 
 /// How long, at least, `enable_failover` gives the standbys to get the mark.
 const STANDBY_PATIENCE: Duration = Duration::from_secs(3);
 
 #[pg_extern(sql = false)]
 fn enable_failover(slot_name: Option<String>, timeout: Option<Interval>) {
-    let enabled = || {
+    let enabled = || -> Result<(), Error> {
         may_change_primary("enable_failover")?;
         let (name, deadline) = (given("slot_name", slot_name)?, Deadline::after(timeout)?);
+        refuse_held(&name)?;
         let slot = look_up(&name)?;
         must_be_enabled()?;
         let has_it = slot.state.failover == server::HAS_FAILOVER_FLAG
-            && tags::read(&slot.name()).tag().is_some_and(|tag| tag.mark == Mark::Guarded);
+            && tags::read(NODE, &slot.name()).tag().is_some_and(|tag| tag.mark == Mark::Guarded);
         if !has_it && settings::two_phase_guard() {
             await_delivery(&name, deadline)?;
         }
@@ -49,11 +53,34 @@ fn enable_failover(slot_name: Option<String>, timeout: Option<Interval>) {
 fn disable_failover(slot_name: Option<String>) {
     let disabled = || {
         may_change_primary("disable_failover")?;
-        mark(&look_up(&given("slot_name", slot_name)?)?, Mark::Unguarded)?;
-        Ticket::draw().board();
+        let name = given("slot_name", slot_name)?;
+        if refuse_held(&name).is_err() {
+            return abandon(&name);
+        }
+        mark(&look_up(&name)?, Mark::Unguarded)?;
+        Ticket::draw(NODE).status(NODE);
         Ok(())
     };
     disabled().or_raise();
+}
+
+/// The worker owns the tag and the flags of a held slot, and of one that it has not looked at yet.
+fn refuse_held(text: &str) -> Result<(), Error> {
+    Name::new(text.as_bytes()).map_or(Ok(()), |name| Ok(gate::check_taken_over(NODE, name, true)?))
+}
+
+/// Gives up a recorded slot that has no slot on this node which could be dropped: there is no room for one, or a
+/// user's slot has its name.
+fn abandon(name: &str) -> Result<(), Error> {
+    memory().abandoned.write(|names| {
+        names
+            .iter_mut()
+            .find(|place| place.is_none())
+            .into_iter()
+            .for_each(|place| *place = Some(name.into()));
+    });
+    Ticket::draw(NODE).status(NODE);
+    refuse_held(name)
 }
 
 fn look_up(text: &str) -> Result<Slot, Error> {
@@ -71,13 +98,13 @@ fn look_up(text: &str) -> Result<Slot, Error> {
 }
 
 fn mark(slot: &Slot, mark: Mark) -> Result<(), Error> {
-    tags::update(slot, |tag| tag.mark = mark)?;
+    tags::update(NODE, slot, |tag| tag.mark = mark)?;
     let failover = server::HAS_FAILOVER_FLAG && mark == Mark::Guarded;
     let changed =
         slots::change(slot, |slot| (slot.state.failover, slot.synced) = (failover, slot.synced && failover));
     slots::save(&changed.ok_or_else(|| Error::NoSuchSlot(slot.name().to_string()))?);
-    shared().epoch.fetch_add(1, SeqCst);
-    shared().progress.broadcast();
+    NODE.shared().epoch.fetch_add(1, SeqCst);
+    memory().progress.broadcast();
     Ok(())
 }
 
@@ -107,7 +134,7 @@ fn await_delivery(name: &str, deadline: Deadline) -> Result<(), Error> {
                 timed_out,
             });
         }
-        wait::pause(&shared().progress, Awaited::Transaction, false, 20 * MOMENT, || false);
+        wait::pause(&memory().progress, Awaited::Transaction, false, 20 * MOMENT, || false);
     }
 }
 

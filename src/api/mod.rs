@@ -14,16 +14,17 @@ mod sync;
 mod tests;
 mod two_phase;
 
+use crate::server::node::NODE;
 use std::time::{Duration, Instant};
 
 use pgrx::datum::Interval;
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
 
-use crate::consumer::gate;
-use crate::error::Error;
-use crate::pg::{access, server};
-use crate::{settings, shared};
+use crate::server::error::Error;
+use crate::server::{settings, shared};
+use slotguard_engine::gate;
+use slotguard_pg::{access, server};
 
 fn may_read() -> Result<(), Error> {
     shared::is_preloaded().then_some(()).ok_or(Error::NotPreloaded)?;
@@ -41,7 +42,7 @@ fn may_change_primary(function: &'static str) -> Result<(), Error> {
     if server::in_recovery() {
         return Err(Error::InRecovery { function });
     }
-    gate::await_takeover();
+    gate::await_takeover(NODE);
     Ok(())
 }
 

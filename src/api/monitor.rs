@@ -1,5 +1,6 @@
 //! The `standbys` and `stats` views.
 
+use crate::server::node::NODE;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
@@ -8,10 +9,10 @@ use slotguard_model::Name;
 use slotguard_model::quorum::{Kind, Standing, Voice};
 
 use super::{may_read, sql_lsn};
-use crate::consumer::{barrier, senders, standbys};
-use crate::error::OrRaise;
-use crate::pg::{server, wal};
-use crate::shared::shared;
+use crate::server::consumer::{barrier, senders, standbys};
+use crate::server::error::OrRaise;
+use crate::server::shared::memory;
+use slotguard_pg::{server, wal};
 
 #[allow(clippy::type_complexity)]
 #[pg_extern(sql = false)]
@@ -89,13 +90,14 @@ fn stats() -> TableIterator<
     ),
 > {
     may_read().or_raise();
-    let (shared, in_recovery) = (shared(), server::in_recovery());
+    let (shared, counters, in_recovery) = (NODE.shared(), memory().counters(), server::in_recovery());
     let (stats, replay) = (&shared.stats, &shared.replay);
     let count = |counter: &AtomicU64| counter.load(Relaxed) as i64;
     // WAL with nothing in it for the follower is no lag.
     let applied = replay.applied.get().max(replay.first.get());
     let lag = if replay.last_end.get() > applied { wal::end().since(applied) } else { 0 };
-    let (failed_at, failure) = shared.last_error.read(|last| (last[0].0, last[0].1.get()));
+    let (failed_at, failure) = memory().last_error.read(|last| last[0]);
+    let failure = (!failure.is_empty()).then(|| failure.to_string());
     TableIterator::once((
         if in_recovery { "standby" } else { "primary" },
         Some(shared.worker.pid.load(SeqCst)).filter(|&pid| pid != 0),
@@ -103,15 +105,15 @@ fn stats() -> TableIterator<
         count(&stats.bytes_written),
         count(&stats.records_read),
         count(&stats.bytes_scanned),
-        count(&stats.bytes_fetched),
+        count(&counters.bytes_fetched),
         stats.last_record_at.get().map(|at| at.0),
         in_recovery.then_some(lag as i64),
-        count(&stats.barrier_waits),
-        count(&stats.barrier_wait_micros) as f64 / 1000.0,
+        count(&counters.barrier_waits),
+        count(&counters.barrier_wait_micros) as f64 / 1000.0,
         barrier::stalled_since().map(|since| since.0),
-        count(&stats.barrier_timeouts),
-        shared.barrier.timed_out_at.get().filter(|_| barrier::has_timed_out()).map(|since| since.0),
-        count(&stats.errors),
+        count(&counters.barrier_timeouts),
+        counters.timed_out_at.get().filter(|_| barrier::has_timed_out()).map(|since| since.0),
+        count(&counters.errors),
         failure.clone(),
         failure.map(|_| failed_at.0),
     ))

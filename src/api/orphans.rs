@@ -2,6 +2,7 @@
 //!
 //! A disabled subscription's slot looks like an orphan, so nothing is ever dropped unasked.
 
+use crate::server::node::NODE;
 use std::time::Duration;
 
 use pgrx::prelude::*;
@@ -9,12 +10,12 @@ use slotguard_model::Timestamp;
 use slotguard_model::slot::Tablesync;
 
 use super::{duration, given, may_change_primary, may_read};
-use crate::consumer::senders;
-use crate::error::{Error, OrRaise};
-use crate::pg::slots::{self, Held, Slot};
-use crate::pg::{access, log, server, wal};
-use crate::shared::shared;
-use crate::worker::ask::{self, Ticket};
+use crate::server::consumer::senders;
+use crate::server::error::{Error, OrRaise};
+use crate::server::shared::memory;
+use slotguard_engine::ask::{self, Ticket};
+use slotguard_pg::slots::{self, Held, Slot};
+use slotguard_pg::{access, log, server, wal};
 
 pub struct SyncSlot {
     pub slot: Slot,
@@ -27,11 +28,11 @@ pub struct SyncSlot {
 impl SyncSlot {
     pub fn all() -> Vec<SyncSlot> {
         // The worker notes when it first sees a slot. Without it, no slot is known to be idle.
-        let is_watched = !server::in_recovery() && Ticket::draw().board().is_some();
+        let is_watched = !server::in_recovery() && Ticket::draw(NODE).status(NODE).is_some();
         let describe = |slot: Slot| {
             let ids = Tablesync::of(&slot.state)?;
             let in_use = slot.active_pid.is_some() || senders::is_working_on(&slot.name());
-            let idle_since = shared().seats[slot.index].last_used.get().filter(|_| is_watched && !in_use);
+            let idle_since = memory().per_slot[slot.index].last_used.get().filter(|_| is_watched && !in_use);
             Some(SyncSlot { slot, ids, in_use, idle_since })
         };
         slots::all().into_iter().filter_map(describe).collect()
@@ -54,7 +55,7 @@ impl SyncSlot {
         }
         log::releasing_slot(|| {
             let held = Held::acquire(&name);
-            let last_used = shared().seats[held.slot().index].last_used.get();
+            let last_used = memory().per_slot[held.slot().index].last_used.get();
             let is_idle = held.slot().state == self.slot.state
                 && !senders::is_working_on(&name)
                 && last_used.is_some_and(|used| server::now().since(used) >= duration);
@@ -128,7 +129,7 @@ fn drop_orphaned_slots(
         (sync.slot.name().to_string(), sync.idle_since.map(|since| since.0), sync.retained_bytes(), drops)
     });
     let rows: Vec<_> = rows.collect();
-    ask::hurry();
+    ask::hurry(NODE);
     TableIterator::new(rows)
 }
 

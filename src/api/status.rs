@@ -1,41 +1,48 @@
 //! The `status` view, and `failover_ready()`.
 
+use crate::server::node::NODE;
 use pgrx::prelude::*;
-use slotguard_model::board::{Board, Row};
+use slotguard_engine::shared::Phase;
+use slotguard_engine::slots;
+use slotguard_engine::world::Published;
+use slotguard_model::copy::LocalSlot;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::ANCHOR;
+use slotguard_model::status::{StatusRow, StatusRows};
 
 use super::{may_read, sql_lsn, two_phase};
-use crate::consumer::gate;
-use crate::error::OrRaise;
-use crate::pg::server;
-use crate::survey::{self, Found};
-use crate::worker::ask::Ticket;
+use crate::server::error::OrRaise;
+use slotguard_engine::ask::Ticket;
+use slotguard_engine::gate;
+use slotguard_pg::server;
 
 /// The slots as of now. A worker that does not answer leaves none of them ready.
-pub fn board() -> Board {
-    gate::await_takeover();
-    Ticket::draw().board().unwrap_or_else(|| {
-        let all = Found::all();
-        let guarded = if server::in_recovery() {
-            all.iter().map(Found::is_recorded).collect()
-        } else {
-            survey::guarded(&all)
+pub fn current() -> StatusRows {
+    gate::await_takeover(NODE);
+    Ticket::draw(NODE).status(NODE).unwrap_or_else(|| {
+        let all = slots::all_with_tags(NODE);
+        let guarded = match server::in_recovery() {
+            true => all.iter().map(LocalSlot::is_recorded).collect(),
+            false => slots::guarded(NODE, &all),
         };
-        let logical = all
-            .iter()
-            .zip(guarded)
-            .filter(|(found, _)| found.state().is_logical() && found.slot.name() != ANCHOR);
+        let is_holding = NODE.shared().takeover.phase() == Phase::Holding;
+        let held = if is_holding { NODE.published(Published::Held) } else { StatusRows::default() };
+        let others = all.iter().zip(guarded).filter(|(local, _)| {
+            local.state().is_logical()
+                && local.slot.name() != ANCHOR
+                && held.get(&local.slot.name()).is_none()
+        });
         let rows =
-            logical.map(|(found, guarded)| Row::new(*found.state(), guarded, Some(Reason::NotGuarded)));
-        let mut board = Board { rows: rows.collect(), ..Board::default() };
-        board.fail(Reason::WorkerDown);
-        board
+            others.map(|(local, guarded)| StatusRow::new(*local.state(), guarded, Some(Reason::NotGuarded)));
+        let mut status =
+            StatusRows { rows: rows.chain(held.rows.clone()).collect(), ..StatusRows::default() };
+        status.fail(Reason::WorkerDown);
+        status
     })
 }
 
 /// The detail and the hint. A slot that is ready may have a remark.
-fn explain(row: &Row) -> Option<(String, String)> {
+fn explain(row: &StatusRow) -> Option<(String, String)> {
     if let Some(reason) = &row.reason {
         return Some((reason.detail(), reason.hint()));
     }
@@ -65,10 +72,11 @@ fn status() -> TableIterator<
         name!(confirmed_flush_lsn, Option<i64>),
         name!(recorded_lsn, Option<i64>),
         name!(recorded_at, Option<i64>),
+        name!(held, bool),
     ),
 > {
     may_read().or_raise();
-    let rows = board().rows.into_iter().map(|row| {
+    let rows = current().rows.into_iter().map(|row| {
         let (state, (detail, hint)) = (row.state, explain(&row).unzip());
         (
             state.name.to_string(),
@@ -85,6 +93,7 @@ fn status() -> TableIterator<
             sql_lsn(state.confirmed),
             row.recorded.and_then(|(lsn, _)| sql_lsn(lsn)),
             row.recorded.map(|(_, at)| at.0),
+            row.held,
         )
     });
     TableIterator::new(rows.collect::<Vec<_>>())
@@ -93,5 +102,11 @@ fn status() -> TableIterator<
 #[pg_extern(sql = false)]
 fn failover_ready() -> bool {
     may_read().or_raise();
-    server::in_recovery() && board().is_ready()
+    server::in_recovery() && current().is_ready()
+}
+
+/// See sql/slotguard--0.1.0--0.2.0.sql.
+#[pg_extern(sql = false)]
+fn library_version() -> &'static str {
+    env!("CARGO_PKG_VERSION")
 }

@@ -1,20 +1,21 @@
 //! `sync()`.
 
+use crate::server::node::NODE;
 use pgrx::prelude::*;
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
 
 use super::{Deadline, may_change, must_be_enabled};
-use crate::consumer::barrier::{Wait, Waiter};
-use crate::consumer::gate;
-use crate::error::{Error, OrRaise};
-use crate::pg::reader::{ReadError, Reader};
-use crate::pg::wait::{self, Awaited};
-use crate::pg::{server, wal};
-use crate::shared::shared;
-use crate::standby;
-use crate::worker::MOMENT;
-use crate::worker::ask::{self, Ticket};
+use crate::server::consumer::barrier::{Wait, Waiter};
+use crate::server::error::{Error, OrRaise};
+use crate::server::node::wal::wal_files;
+use crate::server::shared::memory;
+use slotguard_engine::ask::{self, Ticket};
+use slotguard_engine::gate;
+use slotguard_engine::timing::{MOMENT, TICK};
+use slotguard_pg::reader::{ReadError, Reader};
+use slotguard_pg::wait::{self, Awaited};
+use slotguard_pg::{server, wal};
 
 #[pg_extern(sql = false)]
 fn sync(timeout: Option<Interval>) -> i64 {
@@ -28,16 +29,17 @@ fn sync(timeout: Option<Interval>) -> i64 {
 }
 
 fn on_primary(deadline: Deadline) -> Result<Lsn, Error> {
-    gate::await_takeover();
-    let ticket = Ticket::draw_for_whole_set();
+    gate::await_takeover(NODE);
+    let ticket = Ticket::draw_for_whole_set(NODE);
     await_answer(ticket, deadline)?;
-    let board = ticket.board().ok_or(Error::Unable(Reason::WorkerDown))?;
-    let failed = board
+    let status = ticket.status(NODE).ok_or(Error::Unable(Reason::WorkerDown))?;
+    let failed = status
         .rows
         .into_iter()
+        .filter(|row| !row.held)
         .filter_map(|row| row.reason)
         .find(|reason| matches!(reason, Reason::Failed { .. }));
-    if let Some(reason) = board.doubt.or(failed) {
+    if let Some(reason) = status.problem.or(failed) {
         return Err(Error::Unable(reason));
     }
     let (end, mut wait) = (wal::end(), Wait::new(Waiter::Function));
@@ -48,15 +50,15 @@ fn on_primary(deadline: Deadline) -> Result<Lsn, Error> {
 }
 
 fn on_standby(deadline: Deadline) -> Result<Lsn, Error> {
-    let (received, progress) = (wal::received(), &shared().progress);
+    let (received, progress) = (wal::received(), &memory().progress);
     while server::in_recovery() && !is_replayed(received) {
         deadline.check(|| format!("replay, which is at {}, to reach {received}", wal::end()))?;
         wait::pause(progress, Awaited::Replay, false, MOMENT, || false);
     }
     let replayed = wal::end();
     loop {
-        await_answer(Ticket::draw(), deadline)?;
-        if shared().replay.applied.get() >= replayed || !server::in_recovery() {
+        await_answer(Ticket::draw(NODE), deadline)?;
+        if NODE.shared().replay.applied.get() >= replayed || !server::in_recovery() {
             return Ok(replayed);
         }
         deadline.check(|| format!("its worker to apply the WAL up to {replayed}"))?;
@@ -66,17 +68,17 @@ fn on_standby(deadline: Deadline) -> Result<Lsn, Error> {
 
 /// What has been received may end within a record, which replay cannot pass.
 fn is_replayed(received: Lsn) -> bool {
-    let mut reader = Reader::new(standby::wal_files(), wal::end(), received);
+    let mut reader = Reader::new(wal_files(), wal::end(), received);
     matches!(reader.read(), Ok(None) | Err(ReadError::Incomplete))
 }
 
 /// A worker that is running gets a moment to answer, however short the timeout.
 fn await_answer(ticket: Ticket, deadline: Deadline) -> Result<(), Error> {
-    while !ticket.is_answered() {
-        if !ask::is_running() || deadline.began.elapsed() >= crate::worker::TICK {
+    while !ticket.is_answered(NODE) {
+        if !ask::is_running(NODE) || deadline.began.elapsed() >= TICK {
             deadline.check(|| "its worker to answer".into())?;
         }
-        wait::pause(&shared().progress, Awaited::Worker, false, 10 * MOMENT, || ticket.is_answered());
+        wait::pause(&memory().progress, Awaited::Worker, false, 10 * MOMENT, || ticket.is_answered(NODE));
     }
     Ok(())
 }

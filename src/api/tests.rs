@@ -12,9 +12,9 @@ mod tests {
     use slotguard_model::Name;
     use slotguard_model::slot::Invalidation;
 
-    use crate::pg::slots::{self, Held, Slot};
-    use crate::pg::{guc, process, wal};
-    use crate::tags;
+    use slotguard_engine::tags;
+    use slotguard_pg::slots::{self, Held, Slot};
+    use slotguard_pg::{guc, process, wal};
 
     extension_sql!(
         "CREATE FUNCTION tests.error_of(statement text) RETURNS text[] LANGUAGE plpgsql AS $$

@@ -1,15 +1,17 @@
 //! Reads the WAL for prepared transactions that the server's own sync could lose.
 
 use slotguard_model::Lsn;
-use slotguard_model::board::Row;
 use slotguard_model::prepared::{Prepared, Undelivered};
 use slotguard_model::slot::SlotState;
+use slotguard_model::status::StatusRow;
 
-use crate::error::{self, Fault};
-use crate::pg::reader::{ReadError, Reader};
-use crate::pg::wal_event::TwoPhase;
-use crate::pg::{wait, wal};
-use crate::{settings, standby};
+use crate::server::error;
+use crate::server::node::wal::wal_files;
+use crate::server::settings;
+use slotguard_engine::world::Fault;
+use slotguard_pg::reader::{ReadError, Reader};
+use slotguard_pg::wal_event::TwoPhase;
+use slotguard_pg::{wait, wal};
 
 /// The `status` view reads no more than this for a slot.
 const VIEW_LIMIT: u64 = 64 << 20;
@@ -32,7 +34,7 @@ impl Scan {
 
     /// Reads on until `is_enough`, or as far as `limit`. Returns whether it was enough.
     pub fn read(&mut self, limit: Lsn, is_enough: impl Fn(&Scan) -> bool) -> Result<bool, Fault> {
-        let mut reader = Reader::new(standby::wal_files(), self.position, limit);
+        let mut reader = Reader::new(wal_files(), self.position, limit);
         while !is_enough(self) {
             wait::check_for_interrupts();
             let record = match reader.read() {
@@ -62,7 +64,7 @@ impl Scan {
 
 /// A detail and a hint, if the server's own sync would carry the slot unsafely. Replication commands
 /// pass no hook, so such a slot cannot always be refused.
-pub fn warning(row: &Row) -> Option<(String, String)> {
+pub fn warning(row: &StatusRow) -> Option<(String, String)> {
     let state = &row.state;
     let mut scan = Scan::of(state).filter(|_| state.failover && settings::two_phase_guard())?;
     let limit = wal::end().min(Lsn(state.restart.0 + VIEW_LIMIT));

@@ -1,35 +1,37 @@
-//! slotguard's decisions and formats, as plain data. Nothing here knows of a server.
+//! slotguard's data, its formats, and the decisions that need no I/O. Nothing here knows of a server.
 //!
-//! Data goes one way. The [`journal`] decides what a primary logs about its slots, as a
-//! [`record`]. A standby folds those records into its [`ledger`], and [`copy`] decides what becomes
-//! of each local slot. [`reason`] says why a slot is not ready, on the [`board`] that SQL reads.
-//! [`reservation`] knows which WAL is safe from restartpoints. [`stored`] is the form of what is kept
-//! on disk.
+//! Data goes one way. On a primary, [`logged`] works out what must be written about the slots, as a
+//! [`record`] in the WAL. A standby folds the records into [`replayed`], and [`copy`] decides what
+//! becomes of each of its own slots. [`reason`] says why a slot is not ready, and [`status`] carries
+//! that to SQL. [`reservation`] knows which WAL is safe from restartpoints. [`stored`] is the form of
+//! slotguard's files, and `format1` reads what release 0.1.0 wrote.
 //!
 //! The rest serves consumers and settings: [`barrier`] and [`quorum`], [`fork`], [`prepared`],
 //! [`filter`] and [`conninfo`].
 
 pub mod barrier;
-pub mod board;
 pub mod conninfo;
 pub mod copy;
 pub mod filter;
 pub mod fork;
-pub mod journal;
-pub mod ledger;
+mod format1;
+pub mod logged;
 pub mod pace;
 pub mod prepared;
 pub mod quorum;
 pub mod reason;
 pub mod record;
+pub mod replayed;
 pub mod reservation;
 pub mod slot;
+pub mod status;
 pub mod stored;
 pub mod syntax;
+pub mod tag;
 mod units;
 pub mod wal;
 
 #[cfg(test)]
 mod testing;
 
-pub use units::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
+pub use units::{Lsn, Moment, Name, Timeline, Timestamp, Xid, printable};

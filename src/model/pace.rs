@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use crate::{Lsn, Timestamp};
+use crate::{Lsn, Moment};
 
 /// No change waits longer than this.
 pub const LONGEST_DELAY: Duration = Duration::from_millis(200);
@@ -20,24 +20,23 @@ pub struct Pace {
     balance: u64,
     /// The size of the last record, as a guess at the next.
     cost: u64,
-    at: Timestamp,
+    at: Moment,
     lsn: Lsn,
 }
 
 impl Pace {
-    fn available(&self, now: Timestamp, end_of_wal: Lsn) -> u64 {
+    fn available(&self, now: Moment, end_of_wal: Lsn) -> u64 {
         let by_time = now.since(self.at).as_millis().min(u32::MAX.into()) as u64 * BYTES_PER_SECOND / 1000;
         let by_wal = end_of_wal.since(self.lsn) / WAL_BYTES_PER_BYTE;
         (self.balance + by_time + by_wal).min(BURST_BYTES)
     }
 
     /// Whether a record of positions alone may be written now.
-    pub fn allows(&self, now: Timestamp, end_of_wal: Lsn) -> bool {
-        let clock_went_back = now < self.at;
-        clock_went_back || now.since(self.at) >= LONGEST_DELAY || self.available(now, end_of_wal) >= self.cost
+    pub fn allows(&self, now: Moment, end_of_wal: Lsn) -> bool {
+        now.since(self.at) >= LONGEST_DELAY || self.available(now, end_of_wal) >= self.cost
     }
 
-    pub fn spend(&mut self, now: Timestamp, start: Lsn, end: Lsn) {
+    pub fn spend(&mut self, now: Moment, start: Lsn, end: Lsn) {
         let cost = end.since(start);
         let balance = self.available(now, start).saturating_sub(cost);
         *self = Pace { balance, cost, at: now, lsn: end };
@@ -52,7 +51,7 @@ mod tests {
     fn records_in_a_minute(wal_per_ms: u64) -> u64 {
         let (mut pace, mut lsn, mut records) = (Pace::default(), 1 << 24, 0);
         for ms in 1..=60_000 {
-            let now = Timestamp(ms * 1000);
+            let now = Moment(ms * 1000);
             lsn += wal_per_ms;
             if pace.allows(now, Lsn(lsn)) {
                 pace.spend(now, Lsn(lsn), Lsn(lsn + 130));
@@ -71,8 +70,8 @@ mod tests {
     #[test]
     fn no_change_waits_past_the_longest_delay() {
         let mut pace = Pace::default();
-        pace.spend(Timestamp(0), Lsn(1 << 24), Lsn(2 << 24));
-        let after = |delay: Duration| pace.allows(Timestamp(delay.as_micros() as i64), Lsn(2 << 24));
+        pace.spend(Moment(0), Lsn(1 << 24), Lsn(2 << 24));
+        let after = |delay: Duration| pace.allows(Moment(delay.as_micros() as u64), Lsn(2 << 24));
         assert!(!after(LONGEST_DELAY / 2) && after(LONGEST_DELAY));
     }
 

@@ -1,10 +1,13 @@
-//! Why a slot is not ready. The log and the `status` view both print these.
+//! Why a slot is not ready. The log, the `status` view and the error for a held slot's consumer all print these.
+//!
+//! A new reason takes a variant of [`Reason`] with its values, an arm in each function below, and the place in
+//! the engine that finds it. A new code also takes a variant of `Code` and a heading in docs/troubleshooting.md.
 
 use serde::{Deserialize, Serialize};
 
 use crate::record::Unreadable;
 use crate::slot::Invalidation;
-use crate::{Lsn, Name, Xid};
+use crate::{Lsn, Name, Timeline, Xid};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reason {
@@ -27,6 +30,21 @@ pub enum Reason {
     Stale {
         last: Lsn,
         seconds: u64,
+    },
+    /// The primary has been started or promoted at `restart`, and has written WAL but no record since.
+    Restarted {
+        last: Lsn,
+        restart: Lsn,
+        timeline: Timeline,
+    },
+    /// On a primary: the takeover is searching the WAL for damage to a slot whose records were stale.
+    CheckingCatalog {
+        from: Lsn,
+        read: Lsn,
+    },
+    /// On a standby: the primary is doing that.
+    UncheckedCatalog {
+        from: Lsn,
     },
     UnreadableRecord {
         lsn: Lsn,
@@ -72,6 +90,19 @@ pub enum Reason {
     RowsRemoved {
         catalog_xmin: Xid,
     },
+    CatalogRewritten {
+        at: Lsn,
+    },
+    /// On a standby: the consumer has confirmed a position that replay has not reached.
+    PositionAhead {
+        confirmed: Lsn,
+        end: Lsn,
+    },
+    /// The same after a promotion, which replay never will.
+    PositionBeyondFork {
+        confirmed: Lsn,
+        fork: Lsn,
+    },
     PluginMissing {
         plugin: Name,
     },
@@ -81,7 +112,7 @@ pub enum Reason {
     Invalidated {
         cause: Invalidation,
     },
-    /// `why` is the detail of the reason that the slot had at the promotion.
+    /// The takeover has found the slot beyond repair. `why` is the detail of that reason.
     LostAtPromotion {
         why: String,
     },
@@ -90,40 +121,46 @@ pub enum Reason {
     },
 }
 
-/// Every code. They are part of the interface: none is ever renamed or given another meaning.
-pub const CODES: [&str; 28] = [
-    "not_guarded",
-    "temporary",
-    "disabled",
-    "primary_disabled",
-    "wal_level",
-    "hot_standby_off",
-    "worker_down",
-    "creating",
-    "catching_up",
-    "no_record",
-    "unverified",
-    "stale",
-    "unknown_version",
-    "damaged_record",
-    "no_pin",
-    "no_free_slot",
-    "name_clash",
-    "database_missing",
-    "backfilling",
-    "wal_missing",
-    "wal_recycled",
-    "retention_limit",
-    "snapshot_missing",
-    "rows_removed",
-    "plugin_missing",
-    "plugin_not_allowed",
-    "invalidated",
-    "error",
-];
+/// The values of `status.reason`. They are part of the interface: none is ever renamed or given another
+/// meaning, and each has a heading in docs/troubleshooting.md.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, strum::VariantNames)]
+#[strum(serialize_all = "snake_case")]
+enum Code {
+    NotGuarded,
+    Temporary,
+    Disabled,
+    PrimaryDisabled,
+    WalLevel,
+    HotStandbyOff,
+    WorkerDown,
+    Creating,
+    CatchingUp,
+    NoRecord,
+    Unverified,
+    Stale,
+    UnknownVersion,
+    DamagedRecord,
+    NoPin,
+    NoFreeSlot,
+    NameClash,
+    DatabaseMissing,
+    Backfilling,
+    WalMissing,
+    WalRecycled,
+    RetentionLimit,
+    SnapshotMissing,
+    RowsRemoved,
+    PluginMissing,
+    PluginNotAllowed,
+    PositionAhead,
+    Invalidated,
+    Error,
+}
+
+pub const CODES: &[&str] = <Code as strum::VariantNames>::VARIANTS;
 
 const RECREATE: &str = "Drop the slot, create it again, and give its consumer a new initial copy.";
-const OR_CONSUME: &str = "It also clears by itself once the slot's consumer has moved on.";
+const OR_CONSUME: &str = "On a standby it also clears by itself once the slot's consumer has moved on.";
 
 fn megabytes(bytes: u64) -> u64 {
     bytes.div_ceil(1 << 20)
@@ -132,36 +169,43 @@ fn megabytes(bytes: u64) -> u64 {
 impl Reason {
     /// The `reason` column.
     pub fn code(&self) -> &'static str {
-        match self {
-            Reason::NotGuarded | Reason::Local => "not_guarded",
-            Reason::Temporary => "temporary",
-            Reason::Disabled => "disabled",
-            Reason::PrimaryDisabled => "primary_disabled",
-            Reason::WalLevel => "wal_level",
-            Reason::HotStandbyOff => "hot_standby_off",
-            Reason::WorkerDown => "worker_down",
-            Reason::Creating => "creating",
-            Reason::CatchingUp { .. } => "catching_up",
-            Reason::NoRecord => "no_record",
-            Reason::Unverified => "unverified",
-            Reason::Stale { .. } => "stale",
-            Reason::UnreadableRecord { why: Unreadable::UnknownVersion(_), .. } => "unknown_version",
-            Reason::UnreadableRecord { .. } => "damaged_record",
-            Reason::NoPin => "no_pin",
-            Reason::NoFreeSlot { .. } => "no_free_slot",
-            Reason::NameClash { .. } => "name_clash",
-            Reason::DatabaseMissing { .. } => "database_missing",
-            Reason::Reserving { .. } | Reason::Backfilling { .. } | Reason::Verifying { .. } => "backfilling",
-            Reason::WalMissing { .. } => "wal_missing",
-            Reason::WalRecycled { .. } => "wal_recycled",
-            Reason::RetentionLimit { .. } => "retention_limit",
-            Reason::SnapshotMissing { .. } => "snapshot_missing",
-            Reason::RowsRemoved { .. } => "rows_removed",
-            Reason::PluginMissing { .. } => "plugin_missing",
-            Reason::PluginNotAllowed { .. } => "plugin_not_allowed",
-            Reason::Invalidated { .. } | Reason::LostAtPromotion { .. } => "invalidated",
-            Reason::Failed { .. } => "error",
-        }
+        let code = match self {
+            Reason::NotGuarded | Reason::Local => Code::NotGuarded,
+            Reason::Temporary => Code::Temporary,
+            Reason::Disabled => Code::Disabled,
+            Reason::PrimaryDisabled => Code::PrimaryDisabled,
+            Reason::WalLevel => Code::WalLevel,
+            Reason::HotStandbyOff => Code::HotStandbyOff,
+            Reason::WorkerDown => Code::WorkerDown,
+            Reason::Creating => Code::Creating,
+            Reason::CatchingUp { .. } => Code::CatchingUp,
+            Reason::NoRecord => Code::NoRecord,
+            Reason::Unverified => Code::Unverified,
+            Reason::Stale { .. }
+            | Reason::Restarted { .. }
+            | Reason::CheckingCatalog { .. }
+            | Reason::UncheckedCatalog { .. } => Code::Stale,
+            Reason::UnreadableRecord { why: Unreadable::UnknownVersion(_), .. } => Code::UnknownVersion,
+            Reason::UnreadableRecord { .. } => Code::DamagedRecord,
+            Reason::NoPin => Code::NoPin,
+            Reason::NoFreeSlot { .. } => Code::NoFreeSlot,
+            Reason::NameClash { .. } => Code::NameClash,
+            Reason::DatabaseMissing { .. } => Code::DatabaseMissing,
+            Reason::Reserving { .. } | Reason::Backfilling { .. } | Reason::Verifying { .. } => {
+                Code::Backfilling
+            }
+            Reason::WalMissing { .. } => Code::WalMissing,
+            Reason::WalRecycled { .. } => Code::WalRecycled,
+            Reason::RetentionLimit { .. } => Code::RetentionLimit,
+            Reason::SnapshotMissing { .. } => Code::SnapshotMissing,
+            Reason::RowsRemoved { .. } | Reason::CatalogRewritten { .. } => Code::RowsRemoved,
+            Reason::PluginMissing { .. } => Code::PluginMissing,
+            Reason::PluginNotAllowed { .. } => Code::PluginNotAllowed,
+            Reason::PositionAhead { .. } | Reason::PositionBeyondFork { .. } => Code::PositionAhead,
+            Reason::Invalidated { .. } | Reason::LostAtPromotion { .. } => Code::Invalidated,
+            Reason::Failed { .. } => Code::Error,
+        };
+        code.into()
     }
 
     /// Whether it is a step of normal work, or what was asked for, and so no cause for a warning.
@@ -177,6 +221,9 @@ impl Reason {
                 | Reason::CatchingUp { .. }
                 | Reason::NoRecord
                 | Reason::Unverified
+                | Reason::Restarted { .. }
+                | Reason::CheckingCatalog { .. }
+                | Reason::UncheckedCatalog { .. }
                 | Reason::DatabaseMissing { .. }
                 | Reason::Reserving { .. }
                 | Reason::Backfilling { .. }
@@ -201,6 +248,15 @@ impl Reason {
             Reason::Stale { last, seconds } => format!(
                 "The primary's last record is at {last}. It has since run checkpoints for {seconds} s without logging its slots."
             ),
+            Reason::Restarted { last, restart, timeline } => format!(
+                "The primary's last record is at {last}. It was started or promoted at {restart}, and has not logged its slots on timeline {timeline} since."
+            ),
+            Reason::CheckingCatalog { from, read } => format!(
+                "The old primary's records may have been incomplete, so the WAL from {from} is being searched for damage to the slot's catalog: now at {read}."
+            ),
+            Reason::UncheckedCatalog { from } => format!(
+                "The primary holds the slot until it has searched the WAL from {from} for damage to the slot's catalog."
+            ),
             Reason::UnreadableRecord { lsn, why } => format!("The record at {lsn} cannot be read: {why}."),
             Reason::NoPin => "The primary cannot make the slot \"slotguard_pin\", so it may remove catalog rows that the copies need.".into(),
             Reason::NoFreeSlot { limit } => format!("All {limit} replication slots of this node are in use."),
@@ -220,11 +276,18 @@ impl Reason {
                 megabytes(*needed), megabytes(*limit)
             ),
             Reason::SnapshotMissing { lsn } => format!("This node lacks the slot's decoding snapshot at {lsn}."),
-            Reason::RowsRemoved { catalog_xmin } => format!("Catalog rows that catalog_xmin {catalog_xmin} needs may have been removed."),
+            Reason::RowsRemoved { catalog_xmin } => format!("Catalog rows that catalog_xmin {catalog_xmin} needs have been removed."),
+            Reason::CatalogRewritten { at } => format!("A catalog was rewritten at {at}, while nothing is known to have kept the rows that the slot needs."),
+            Reason::PositionAhead { confirmed, end } => format!(
+                "The slot's consumer has confirmed {confirmed}, but the WAL ends at {end}. After a promotion the slot would skip what is written in between."
+            ),
+            Reason::PositionBeyondFork { confirmed, fork } => format!(
+                "The slot's consumer had confirmed {confirmed}, but the old primary's WAL ends at {fork}. The slot would skip what has been written in between."
+            ),
             Reason::PluginMissing { plugin } => format!("The output plugin \"{plugin}\" is not installed on this node."),
             Reason::PluginNotAllowed { plugin } => format!("output_plugin_libraries does not list \"{plugin}\" on this node."),
             Reason::Invalidated { cause } => format!("The slot was invalidated on the primary: {cause}."),
-            Reason::LostAtPromotion { why } => format!("The slot was not ready when this node was promoted. {why}"),
+            Reason::LostAtPromotion { why } => format!("The slot was beyond repair when this node was promoted. {why}"),
             Reason::Failed { problem } => format!("slotguard failed at the slot: {problem}."),
         }
     }
@@ -245,20 +308,22 @@ impl Reason {
  | Reason::UnreadableRecord { why: Unreadable::Damaged | Unreadable::TooLarge, .. } => {
                 "Run CHECKPOINT on the primary, which makes slotguard log every slot.".into()
             }
-            Reason::Stale { .. } => "See that the primary has slotguard in shared_preload_libraries, and run slotguard.check() there.".into(),
+            Reason::CheckingCatalog { .. } | Reason::UncheckedCatalog { .. } => "Wait. Transactions that were running at the promotion may have to end first.".into(),
+            Reason::PositionAhead { .. } => "Make the consumer confirm only what it has received. This clears once the WAL has passed that position.".into(),
+            Reason::Stale { .. } | Reason::Restarted { .. } => "See that the primary has slotguard in shared_preload_libraries, and run slotguard.check() there.".into(),
             Reason::UnreadableRecord { .. } => "Install the primary's release of slotguard on this node, restart it, and run CHECKPOINT on the primary.".into(),
             Reason::NoPin => "Drop a slot on the primary, or raise max_replication_slots there and restart.".into(),
             Reason::NoFreeSlot { .. } => "Drop a slot, or raise max_replication_slots and restart. slotguard needs one slot of its own.".into(),
-            Reason::NameClash { name } => format!("If nothing uses it, run SELECT pg_drop_replication_slot('{name}') on this node."),
+            Reason::NameClash { name } => format!("If nothing uses it, run SELECT pg_drop_replication_slot('{name}') on this node. The recorded slot then takes its place."),
             Reason::DatabaseMissing { .. } => "Wait for the primary's next record: a slot goes with its database.".into(),
-            Reason::Reserving { .. } => "Wait, or run CHECKPOINT on this standby. If the WAL is removed, it is fetched again, and the standby then needs a restart.".into(),
-            Reason::Backfilling { .. } | Reason::Verifying { .. } => "Wait. Do not promote this node until the slot is ready.".into(),
-            Reason::WalMissing { .. } => format!("Set primary_conninfo or restore_command to a source that has this WAL. {OR_CONSUME}"),
-            Reason::WalRecycled { .. } => format!("Restart this standby. {OR_CONSUME}"),
+            Reason::Reserving { .. } => "Wait, or run CHECKPOINT on this node. If the WAL is removed, it is fetched again, and the node then needs a restart.".into(),
+            Reason::Backfilling { .. } | Reason::Verifying { .. } => "Wait. This goes on after a promotion too.".into(),
+            Reason::WalMissing { .. } => format!("Set primary_conninfo or restore_command to a source that has this WAL, or put its files into pg_wal. {OR_CONSUME}"),
+            Reason::WalRecycled { .. } => format!("Restart this node. {OR_CONSUME}"),
             Reason::RetentionLimit { .. } => format!("Raise max_slot_wal_keep_size on this node, and reload. {OR_CONSUME}"),
             Reason::PluginMissing { .. } => "Install it, as on the primary.".into(),
             Reason::PluginNotAllowed { plugin } => format!("Add \"{plugin}\" to output_plugin_libraries, and reload."),
-            Reason::Invalidated { .. } | Reason::LostAtPromotion { .. } => RECREATE.into(),
+            Reason::Invalidated { .. } | Reason::LostAtPromotion { .. } | Reason::CatalogRewritten { .. } | Reason::PositionBeyondFork { .. } => RECREATE.into(),
             Reason::Failed { .. } => "Remove the cause. slotguard tries again by itself.".into(),
         }
     }

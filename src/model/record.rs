@@ -13,7 +13,7 @@ use crate::{Lsn, Name, Timeline, Timestamp, Xid};
 
 /// The prefix of the logical message.
 pub const PREFIX: &std::ffi::CStr = c"slotguard";
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
 /// The largest snapshot file that is shipped.
 pub const SNAPSHOT_LIMIT: usize = 16 << 20;
 /// The largest payload that is written or read.
@@ -26,22 +26,67 @@ pub struct Entry {
     pub state: SlotState,
     /// Guarded by `enable_failover` or `create_slot`, whatever the patterns say.
     pub marked: bool,
+    /// The fork that the slot's consumer has yet to start at or below.
     pub fork: Option<Fork>,
     /// The snapshot that decoding restores first. None if it builds its own.
     pub snapshot: Option<Lsn>,
     /// The primary's own `output_plugin_libraries` lacks the plugin, so a role or database setting
     /// allows it. Those are in the catalog, and a standby has them too.
     pub plugin_by_role: bool,
+    /// The primary cannot use the slot yet. `state` is then the one that it inherited, so a standby that has
+    /// all which that needs keeps a good copy, and a second failover saves the slot.
+    pub held: Option<Hold>,
+}
+
+/// What a standby must know of a held slot, beyond what it can find out from its own files.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    /// The slot's confirmed position lies beyond this fork, in WAL that the present history never had.
+    pub beyond: Option<Lsn>,
+    /// The WAL must be searched for damage to the slot's catalog before the slot is used.
+    pub unpinned: Option<Unpinned>,
+}
+
+/// A stretch of WAL during which nothing is known to have held a slot's catalog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Unpinned {
+    pub from: Lsn,
+    /// None for as long as nothing holds it.
+    pub until: Option<Lsn>,
+}
+
+impl Unpinned {
+    /// The shortest stretch that includes both.
+    pub fn union(one: Option<Unpinned>, other: Option<Unpinned>) -> Option<Unpinned> {
+        let both = one.zip(other).map(|(one, other)| Unpinned {
+            from: one.from.min(other.from),
+            until: one.until.zip(other.until).map(|(one, other)| one.max(other)),
+        });
+        both.or(one).or(other)
+    }
 }
 
 impl Entry {
-    /// A digest of all that a standby must have before the slot's consumer may be served.
-    pub fn terms(id: SlotId, state: &SlotState, fork: Option<Fork>) -> u64 {
+    /// A digest of all that a standby must have before the slot's consumer may be served: the slot's identity
+    /// and flags, but not its positions.
+    pub fn digest(id: SlotId, state: &SlotState, fork: Option<Fork>) -> u64 {
         let flags = u64::from(state.two_phase)
             | u64::from(state.failover) << 1
             | u64::from(fork.is_some()) << 2
             | u64::from(state.is_usable()) << 3;
         id.0 ^ (state.two_phase_at.0 << 4 | flags)
+    }
+
+    pub fn unpinned(&self) -> Option<Unpinned> {
+        self.held?.unpinned
+    }
+
+    /// The horizon that the primary's pin holds for this entry.
+    pub fn horizon(&self) -> Xid {
+        match self.unpinned() {
+            Some(Unpinned { until: None, .. }) => Xid::NONE,
+            _ => self.state.horizon(),
+        }
     }
 }
 
@@ -52,11 +97,11 @@ pub struct Snapshot {
     pub bytes: Vec<u8>,
 }
 
-/// What the primary can promise.
+/// What the primary promises about the catalog from a record on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stance {
+pub enum Protection {
     /// The catalog is held at `horizon` until a later record is flushed.
-    Guarding,
+    Pinned,
     /// There is no room for the pin, so the catalog may be pruned past these states.
     Unpinned,
     /// `slotguard.enabled` is off.
@@ -65,12 +110,12 @@ pub enum Stance {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// The oldest catalog_xmin of all guarded slots, named here or not. It comes first so that
-    /// replay can read it without decoding the rest.
+    /// The oldest catalog_xmin of all guarded slots, named here or not. It comes first, in every version, so
+    /// that replay can read it without decoding the rest.
     pub horizon: Xid,
     pub timeline: Timeline,
     pub at: Timestamp,
-    pub stance: Stance,
+    pub protection: Protection,
     /// `slots` is every guarded slot, not only those that changed.
     pub whole: bool,
     pub slots: Vec<Entry>,
@@ -95,93 +140,6 @@ impl fmt::Display for Unreadable {
             }
             Unreadable::TooLarge => write!(f, "it is larger than {} MB", RECORD_LIMIT >> 20),
             Unreadable::Damaged => f.write_str("it is damaged"),
-        }
-    }
-}
-
-impl Record {
-    pub fn encode(&self) -> Result<Vec<u8>, Unreadable> {
-        let bytes = postcard::to_extend(self, vec![VERSION]).map_err(|_| Unreadable::Damaged)?;
-        if bytes.len() > RECORD_LIMIT { Err(Unreadable::TooLarge) } else { Ok(bytes) }
-    }
-
-    pub fn decode(bytes: &[u8]) -> Result<Record, Unreadable> {
-        match postcard::take_from_bytes::<Record>(body(bytes)?) {
-            Ok((record, [])) if record.slots.iter().all(is_sound) => Ok(record),
-            _ => Err(Unreadable::Damaged),
-        }
-    }
-
-    /// The `horizon` of an encoded record. Neither allocates nor panics.
-    pub fn peek_horizon(bytes: &[u8]) -> Option<Xid> {
-        postcard::from_bytes(body(bytes).ok()?).ok()
-    }
-}
-
-fn body(bytes: &[u8]) -> Result<&[u8], Unreadable> {
-    match bytes {
-        _ if bytes.len() > RECORD_LIMIT => Err(Unreadable::TooLarge),
-        [VERSION, body @ ..] => Ok(body),
-        [version, ..] => Err(Unreadable::UnknownVersion(*version)),
-        [] => Err(Unreadable::Damaged),
-    }
-}
-
-/// The name becomes part of a path, so it must be one that the server would accept.
-fn is_sound(entry: &Entry) -> bool {
-    entry.state.is_logical() && entry.state.name.suits_a_slot()
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::testing::{entry, record, seeded};
-
-    #[test]
-    fn a_record_comes_back_as_it_was_written() {
-        let mut written = record(true, vec![entry("a", 10, 20), entry("b", 30, 40)]);
-        written.snapshots.push(Snapshot { lsn: Lsn(10), bytes: vec![1, 2, 3] });
-        written.dropped.push("c".into());
-        let bytes = written.encode().unwrap();
-        assert_eq!(Record::decode(&bytes), Ok(written));
-        assert_eq!(Record::peek_horizon(&bytes), Some(Xid(700)));
-    }
-
-    #[test]
-    fn another_version_is_named_and_not_guessed_at() {
-        let mut bytes = record(true, vec![]).encode().unwrap();
-        bytes[0] = 2;
-        assert_eq!(Record::decode(&bytes), Err(Unreadable::UnknownVersion(2)));
-        assert_eq!(Record::peek_horizon(&bytes), None);
-    }
-
-    #[test]
-    fn a_cut_or_lengthened_record_is_damaged() {
-        let bytes = record(true, vec![entry("a", 10, 20)]).encode().unwrap();
-        for length in 0..bytes.len() {
-            assert_eq!(Record::decode(&bytes[..length]), Err(Unreadable::Damaged));
-        }
-        assert_eq!(Record::decode(&[&bytes[..], &[0]].concat()), Err(Unreadable::Damaged));
-    }
-
-    #[test]
-    fn a_name_that_could_leave_the_slot_folder_is_refused() {
-        let bytes = record(true, vec![entry("../base", 10, 20)]).encode().unwrap();
-        assert_eq!(Record::decode(&bytes), Err(Unreadable::Damaged));
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn whatever_decodes_agrees_with_its_peeked_horizon(at in 0usize..40, byte: u8) {
-            let mut bytes = record(false, vec![entry("a_slot_of_some_length", 10, 20)]).encode().unwrap();
-            bytes[at] = byte;
-            if let Ok(decoded) = Record::decode(&bytes) {
-                prop_assert_eq!(Record::peek_horizon(&bytes), Some(decoded.horizon));
-            }
         }
     }
 }

@@ -1,16 +1,20 @@
-//! A logical slot's state, and the tag that gives the slot an identity.
+//! A replication slot, as the server keeps it.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::fork::{Fork, History};
-use crate::{Lsn, Name, Timeline, Xid};
+use crate::{Lsn, Name, Xid};
 
 /// The physical slot that holds the catalog on a primary.
 pub const PIN: Name = Name::truncated(b"slotguard_pin");
 /// The logical slot that holds WAL, files and the catalog for a standby's follower.
 pub const ANCHOR: Name = Name::truncated(b"slotguard_anchor");
+/// The anchor's plugin, by which it is told from a user's slot of that name.
+pub const ANCHOR_PLUGIN: Name = Name::truncated(b"slotguard");
+/// The plugin that a held slot is given when decoding from it could go wrong. There is no such library,
+/// so even a server that is started without slotguard refuses the slot's consumer.
+pub const HELD_PLUGIN: Name = Name::truncated(b"slotguard_held");
 
 /// Tells apart slots that had the same name. Random, and the same on every node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -63,6 +67,10 @@ impl SlotState {
         self.database != 0
     }
 
+    pub fn is_anchor(&self) -> bool {
+        self.name == ANCHOR && self.plugin == ANCHOR_PLUGIN
+    }
+
     pub fn is_valid(&self) -> bool {
         self.invalidated.is_none()
     }
@@ -102,6 +110,16 @@ impl SlotState {
             && other.catalog_xmin.holds(self.catalog_xmin)
     }
 
+    /// This slot, moved to where `other` stands.
+    pub fn with_positions_of(self, other: &SlotState) -> SlotState {
+        SlotState {
+            restart: other.restart,
+            confirmed: other.confirmed,
+            catalog_xmin: other.catalog_xmin,
+            ..self
+        }
+    }
+
     /// This slot, unusable and holding nothing.
     pub fn invalidated_by(self, cause: Invalidation) -> SlotState {
         SlotState { invalidated: Some(cause), restart: Lsn::NONE, catalog_xmin: Xid::NONE, ..self }
@@ -137,6 +155,20 @@ impl Slot {
     pub fn name(&self) -> Name {
         self.state.name
     }
+
+    /// Whether this slot keeps vacuum from every catalog row that `catalog_xmin` needs.
+    pub fn holds(&self, catalog_xmin: Xid) -> bool {
+        self.state.is_valid() && self.effective_catalog_xmin.holds(catalog_xmin)
+    }
+
+    /// A slot of the pin's name that a user has made for something else is not the pin.
+    pub fn is_pin(&self) -> bool {
+        self.name() == PIN
+            && !self.state.is_logical()
+            && self.state.restart == Lsn::NONE
+            && self.state.is_valid()
+            && self.persistency == Persistency::Persistent
+    }
 }
 
 /// What `enable_failover` or `disable_failover` last said of a slot.
@@ -147,85 +179,6 @@ pub enum Mark {
     None,
     Guarded,
     Unguarded,
-}
-
-/// Whose slot it is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Custody {
-    /// This node's, and in no record.
-    Unrecorded,
-    /// This node's as the primary of `timeline`. Every record that ends after `since` knows of it.
-    Recorded { timeline: Timeline, since: Lsn },
-    /// Another node's: this is a copy.
-    Copy,
-}
-
-/// The highest position confirmed, kept where a server has let the slot's own move back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Floor {
-    pub confirmed: Lsn,
-    pub two_phase: bool,
-    pub two_phase_at: Lsn,
-}
-
-impl Floor {
-    pub fn of(state: &SlotState) -> Floor {
-        Floor { confirmed: state.confirmed, two_phase: state.two_phase, two_phase_at: state.two_phase_at }
-    }
-
-    /// `state`, brought up to the floor. A change of two_phase voids the floor.
-    pub fn lift(&self, state: SlotState) -> SlotState {
-        let applies = (state.two_phase, state.two_phase_at) == (self.two_phase, self.two_phase_at);
-        if applies && state.is_usable() {
-            SlotState { confirmed: state.confirmed.max(self.confirmed), ..state }
-        } else {
-            state
-        }
-    }
-}
-
-/// The file that slotguard keeps in a slot's folder. It goes when the slot goes, and base backups
-/// and pg_rewind leave it out.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tag {
-    pub id: SlotId,
-    /// The cluster that the slot belongs to.
-    pub system_id: u64,
-    pub custody: Custody,
-    /// The slot came to this node as a copy.
-    pub inherited: bool,
-    pub mark: Mark,
-    /// Set from a promotion until the consumer has started at or below the fork.
-    pub fork: Option<Fork>,
-    pub floor: Option<Floor>,
-    /// Why a promotion left the slot invalidated.
-    pub lost: Option<String>,
-}
-
-impl Tag {
-    pub fn new(id: SlotId, system_id: u64) -> Tag {
-        Tag {
-            id,
-            system_id,
-            custody: Custody::Unrecorded,
-            inherited: false,
-            mark: Mark::None,
-            fork: None,
-            floor: None,
-            lost: None,
-        }
-    }
-
-    /// The fork that the slot's consumer has yet to start at or below, on the primary of `history`. A
-    /// promotion writes that into the tag. If it could not, the tag's custody still shows it.
-    pub fn open_fork(&self, confirmed: Lsn, history: &History) -> Option<Fork> {
-        let unwritten = match self.custody {
-            Custody::Copy => history.last_fork(),
-            Custody::Recorded { timeline, .. } => history.fork_from(timeline),
-            Custody::Unrecorded => None,
-        };
-        self.fork.or(unwritten.filter(|fork| confirmed <= fork.lsn))
-    }
 }
 
 /// The ids in the name of a table synchronization slot, `pg_SUB_sync_REL_SYSID`.
@@ -259,26 +212,6 @@ impl Tablesync {
 mod tests {
     use super::*;
     use crate::testing::state;
-
-    #[test]
-    fn a_floor_lifts_only_under_the_same_two_phase() {
-        let floor = Floor::of(&state("s", 10, 90));
-        assert_eq!(floor.lift(state("s", 10, 50)).confirmed, Lsn(90));
-        let switched = SlotState { two_phase: true, two_phase_at: Lsn(50), ..state("s", 10, 50) };
-        assert_eq!(floor.lift(switched), switched);
-    }
-
-    #[test]
-    fn a_fork_that_no_promotion_wrote_is_open_until_the_slot_has_passed_it() {
-        let history = History(vec![(Timeline(1), Lsn(0)), (Timeline(2), Lsn(100))]);
-        let open = |custody, confirmed| {
-            Tag { custody, ..Tag::new(SlotId(1), 7) }.open_fork(Lsn(confirmed), &history)
-        };
-        let recorded = |timeline| Custody::Recorded { timeline: Timeline(timeline), since: Lsn(1) };
-        assert_eq!(open(Custody::Copy, 50), history.last_fork());
-        assert_eq!(open(recorded(1), 50), history.last_fork());
-        assert_eq!((open(Custody::Copy, 150), open(recorded(2), 50)), (None, None));
-    }
 
     #[test]
     fn an_invalidated_slot_holds_nothing() {

@@ -1,32 +1,67 @@
-//! The files that slotguard keeps: a magic number, a version, the value and a checksum.
+//! The bytes of records and files, in every released version. docs/formats.md describes them.
 //!
-//! Released formats are read for ever: a field may not be added, moved or retyped without a new
-//! [`VERSION`].
+//! A record is a version and the value. A file is a magic number, a version, the value and a checksum.
 
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::Lsn;
-use crate::ledger::Ledger;
-use crate::record::{RECORD_LIMIT, Unreadable};
-use crate::slot::Tag;
+use crate::record::{Entry, RECORD_LIMIT, Record, Unreadable, VERSION};
+use crate::replayed::FollowerState;
+use crate::tag::Tag;
+use crate::{Xid, format1};
 
-pub const VERSION: u8 = 1;
 /// The largest file that is written or read.
 pub const FILE_LIMIT: usize = RECORD_LIMIT;
 
-/// What a standby's follower needs to go on after a restart.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FollowerState {
-    /// `ledger` holds every record that ends at or before this.
-    pub position: Lsn,
-    /// The WAL and the mapping files from here on are known to be on this node.
-    pub kept_from: Lsn,
-    pub ledger: Ledger,
+/// Reads a version and the value that follows it. `Old` is that value in format 1.
+fn read<T: DeserializeOwned, Old: DeserializeOwned + Into<T>>(bytes: &[u8]) -> Result<T, Unreadable> {
+    fn whole<T: DeserializeOwned>(body: &[u8]) -> Result<T, Unreadable> {
+        match postcard::take_from_bytes(body) {
+            Ok((value, [])) => Ok(value),
+            _ => Err(Unreadable::Damaged),
+        }
+    }
+    match bytes {
+        [VERSION, body @ ..] => whole(body),
+        [format1::VERSION, body @ ..] => whole::<Old>(body).map(Old::into),
+        [version, ..] => Err(Unreadable::UnknownVersion(*version)),
+        [] => Err(Unreadable::Damaged),
+    }
 }
 
+impl Record {
+    pub fn encode(&self) -> Result<Vec<u8>, Unreadable> {
+        let bytes = postcard::to_extend(self, vec![VERSION]).map_err(|_| Unreadable::Damaged)?;
+        if bytes.len() > RECORD_LIMIT { Err(Unreadable::TooLarge) } else { Ok(bytes) }
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Record, Unreadable> {
+        if bytes.len() > RECORD_LIMIT {
+            return Err(Unreadable::TooLarge);
+        }
+        // The name becomes part of a path, so it must be one that the server would accept.
+        let is_sound = |entry: &Entry| entry.state.is_logical() && entry.state.name.suits_a_slot();
+        let record = read::<Record, format1::Record>(bytes)?;
+        if record.slots.iter().all(is_sound) { Ok(record) } else { Err(Unreadable::Damaged) }
+    }
+
+    /// The `horizon` of an encoded record. Replay calls this, so it neither allocates nor panics.
+    pub fn peek_horizon(bytes: &[u8]) -> Option<Xid> {
+        match bytes {
+            [format1::VERSION | VERSION, body @ ..] if bytes.len() <= RECORD_LIMIT => {
+                postcard::from_bytes(body).ok()
+            }
+            _ => None,
+        }
+    }
+}
+
+/// A value that is kept in a file of its own.
 pub trait Stored: Serialize + DeserializeOwned {
     const MAGIC: [u8; 4];
+
+    /// Reads the version and the value.
+    fn from_body(body: &[u8]) -> Result<Self, Unreadable>;
 
     fn to_file(&self) -> Result<Vec<u8>, Unreadable> {
         let head = [&Self::MAGIC[..], &[VERSION]].concat();
@@ -43,35 +78,47 @@ pub trait Stored: Serialize + DeserializeOwned {
         if crc32fast::hash(summed) != u32::from_le_bytes(*sum) {
             return Err(Unreadable::Damaged);
         }
-        match summed.strip_prefix(&Self::MAGIC) {
-            Some([VERSION, body @ ..]) => match postcard::take_from_bytes(body) {
-                Ok((value, [])) => Ok(value),
-                _ => Err(Unreadable::Damaged),
-            },
-            Some([version, ..]) => Err(Unreadable::UnknownVersion(*version)),
-            _ => Err(Unreadable::Damaged),
-        }
+        Self::from_body(summed.strip_prefix(&Self::MAGIC).ok_or(Unreadable::Damaged)?)
     }
 }
 
 impl Stored for Tag {
     const MAGIC: [u8; 4] = *b"SGtg";
+
+    fn from_body(body: &[u8]) -> Result<Tag, Unreadable> {
+        read::<Tag, format1::Tag>(body)
+    }
 }
 
 impl Stored for FollowerState {
     const MAGIC: [u8; 4] = *b"SGst";
+
+    fn from_body(body: &[u8]) -> Result<FollowerState, Unreadable> {
+        read::<FollowerState, format1::FollowerState>(body)
+    }
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::Lsn;
+    use crate::record::Snapshot;
+    use crate::replayed::ReplayedSlots;
     use crate::slot::SlotId;
-    use crate::testing::{entry, record};
+    use crate::testing::{entry, record, seeded};
 
     fn follower() -> FollowerState {
-        let mut ledger = Ledger::default();
-        ledger.apply(record(true, vec![entry("s", 10, 20)]), Lsn(30), Lsn(40));
-        FollowerState { position: Lsn(50), kept_from: Lsn(10), ledger }
+        let mut replayed = ReplayedSlots::default();
+        replayed.apply(record(true, vec![entry("s", 10, 20)]), Lsn(30), Lsn(40));
+        FollowerState {
+            position: Lsn(50),
+            kept_from: Lsn(10),
+            replayed,
+            system_id: Some(7),
+            copies: vec!["s".into()],
+        }
     }
 
     #[test]
@@ -96,5 +143,51 @@ mod tests {
     fn one_kind_of_file_is_not_read_as_the_other() {
         let tag = Tag::new(SlotId(1), 2).to_file().unwrap();
         assert_eq!(FollowerState::from_file(&tag), Err(Unreadable::Damaged));
+    }
+
+    #[test]
+    fn a_record_comes_back_as_it_was_written() {
+        let mut written = record(true, vec![entry("a", 10, 20), entry("b", 30, 40)]);
+        written.snapshots.push(Snapshot { lsn: Lsn(10), bytes: vec![1, 2, 3] });
+        written.dropped.push("c".into());
+        let bytes = written.encode().unwrap();
+        assert_eq!(Record::decode(&bytes), Ok(written));
+        assert_eq!(Record::peek_horizon(&bytes), Some(Xid(700)));
+    }
+
+    #[test]
+    fn another_version_is_named_and_not_guessed_at() {
+        let mut bytes = record(true, vec![]).encode().unwrap();
+        bytes[0] = 3;
+        assert_eq!(Record::decode(&bytes), Err(Unreadable::UnknownVersion(3)));
+        assert_eq!(Record::peek_horizon(&bytes), None);
+    }
+
+    #[test]
+    fn a_cut_or_lengthened_record_is_damaged() {
+        let bytes = record(true, vec![entry("a", 10, 20)]).encode().unwrap();
+        for length in 0..bytes.len() {
+            assert_eq!(Record::decode(&bytes[..length]), Err(Unreadable::Damaged));
+        }
+        assert_eq!(Record::decode(&[&bytes[..], &[0]].concat()), Err(Unreadable::Damaged));
+    }
+
+    #[test]
+    fn a_name_that_could_leave_the_slot_folder_is_refused() {
+        let bytes = record(true, vec![entry("../base", 10, 20)]).encode().unwrap();
+        assert_eq!(Record::decode(&bytes), Err(Unreadable::Damaged));
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn whatever_decodes_agrees_with_its_peeked_horizon(at in 0usize..40, byte: u8) {
+            let mut bytes = record(false, vec![entry("a_slot_of_some_length", 10, 20)]).encode().unwrap();
+            bytes[at] = byte;
+            if let Ok(decoded) = Record::decode(&bytes) {
+                prop_assert_eq!(Record::peek_horizon(&bytes), Some(decoded.horizon));
+            }
+        }
     }
 }

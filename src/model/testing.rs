@@ -2,7 +2,7 @@
 
 use proptest::test_runner::{Config, RngSeed};
 
-use crate::record::{Entry, Record, Stance};
+use crate::record::{Entry, Protection, Record};
 use crate::slot::{SlotId, SlotState};
 use crate::{Lsn, Timeline, Timestamp, Xid};
 
@@ -35,6 +35,7 @@ pub fn entry(name: &str, restart: u64, confirmed: u64) -> Entry {
         fork: None,
         snapshot: None,
         plugin_by_role: false,
+        held: None,
     }
 }
 
@@ -43,7 +44,7 @@ pub fn record(whole: bool, slots: Vec<Entry>) -> Record {
         horizon: Xid(700),
         timeline: Timeline(1),
         at: Timestamp(1),
-        stance: Stance::Guarding,
+        protection: Protection::Pinned,
         whole,
         slots,
         dropped: Vec::new(),

@@ -136,6 +136,11 @@ impl std::ops::Add<Duration> for Moment {
     }
 }
 
+/// Bytes of unknown encoding as ASCII text, which is valid in every database. Other bytes become `%XX`.
+pub fn printable(bytes: &[u8]) -> String {
+    percent_encoding::percent_encode(bytes, percent_encoding::CONTROLS).to_string()
+}
+
 /// A value of the server's `name` type: up to 63 bytes in any encoding, padded with zeros.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Name([u8; Name::LIMIT + 1]);
@@ -199,10 +204,7 @@ impl From<&str> for Name {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // A name's encoding is not known, and the text must be valid in any.
-        match str::from_utf8(self.as_bytes()) {
-            Ok(text) if text.is_ascii() => text.fmt(f),
-            _ => self.as_bytes().escape_ascii().fmt(f),
-        }
+        f.pad(&printable(self.as_bytes()))
     }
 }
 

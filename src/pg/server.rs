@@ -59,23 +59,11 @@ pub fn in_recovery() -> bool {
     unsafe { pg_sys::RecoveryInProgress() }
 }
 
-/// Whether somebody asked for promotion, as against recovery reaching its target or its end.
-pub fn promotion_requested() -> bool {
-    // SAFETY: the one reads shared memory under a spinlock. The other looks for the file of a request
-    // that replay has not noticed. Neither raises an error.
-    unsafe { pg_sys::PromoteIsTriggered() || pg_sys::CheckPromoteSignal() }
-}
-
 /// Whether the postmaster has been told to shut down. It says so only in its lock file.
 pub fn is_stopping() -> bool {
     const STATUS_LINE: usize = 7;
     let file = std::fs::read("postmaster.pid").unwrap_or_default();
     file.split(|&byte| byte == b'\n').nth(STATUS_LINE).is_some_and(|line| line.starts_with(b"stopping"))
-}
-
-/// Bytes of unknown encoding as ASCII, with escapes such as `\xe9`. That is valid in every database encoding.
-pub fn printable(bytes: &[u8]) -> String {
-    bytes.escape_ascii().to_string()
 }
 
 pub fn system_id() -> u64 {

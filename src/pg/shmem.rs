@@ -2,12 +2,11 @@
 //! in all of them.
 
 use std::ffi::CStr;
-use std::sync::atomic::{
-    AtomicBool, AtomicI32, AtomicI64, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, Ordering,
-};
+use std::sync::atomic::{AtomicPtr, Ordering};
 
 use pgrx::pg_sys;
 use slotguard_model as model;
+use zerocopy::FromBytes;
 
 use crate::lock::Lock;
 
@@ -33,9 +32,8 @@ macro_rules! plain_data {
 }
 
 plain_data!(bool, u8, u16, u32, u64, usize, i32, i64);
-plain_data!(AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicI32, AtomicI64);
 plain_data!(model::Lsn, model::Moment, model::Name, model::Timeline, model::Timestamp, model::Xid);
-plain_data!(model::quorum::Peer, model::slot::SlotId, model::slot::SlotState, crate::wal::Segment);
+plain_data!(model::quorum::Peer, model::slot::SlotId, model::slot::SlotState);
 
 // SAFETY: it holds nothing but its elements.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
@@ -43,8 +41,8 @@ unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}
 unsafe impl<T: Shareable> Shareable for Option<T> {}
 // SAFETY: it holds nothing but its two parts.
 unsafe impl<A: Shareable, B: Shareable> Shareable for (A, B) {}
-// SAFETY: it points to a latch in shared memory, or nowhere.
-unsafe impl Shareable for Doorbell {}
+// SAFETY: the bytes and their length lie in the value itself.
+unsafe impl<const N: usize> Shareable for arrayvec::ArrayString<N> {}
 
 /// Declares structs that are [`Shareable`]. It does not compile unless all of their fields are.
 #[macro_export]
@@ -125,9 +123,16 @@ impl Arena {
     }
 
     /// `count` values that are made of atomics, and so need no lock.
-    pub fn atomics<T: Shareable + Default + Sync>(&mut self, count: usize) -> &'static [T] {
+    /// Any bytes are a `T`, so it holds no pointer.
+    pub fn atomics<T: FromBytes + Default + Sync>(&mut self, count: usize) -> &'static [T] {
         // SAFETY: initialized by `carve`, never freed while this process lives, and `Sync`.
         unsafe { &*self.carve(count) }
+    }
+
+    /// A latch that no process answers yet. While memory is being measured, it is this process's own.
+    pub fn doorbell(&mut self) -> &'static Doorbell {
+        // SAFETY: initialized by `carve`, never freed while this process lives, and `Sync`.
+        unsafe { &*self.carve::<Doorbell>(1) }.first().unwrap_or_else(|| Box::leak(Box::default()))
     }
 
     /// `count` values under one LWLock.

@@ -42,7 +42,8 @@ impl Connection {
     }
 
     /// Opens a physical replication connection. [`Connection::can_parse`] comes first.
-    pub fn open(conninfo: &[u8]) -> Result<Connection, Error> {
+    /// The error is libpq's message, which can quote a secret of `conninfo`.
+    pub fn open(conninfo: &[u8]) -> Result<Connection, Vec<u8>> {
         let text = sys::c_string(conninfo);
         let (text, name) = (text.as_ptr(), c"slotguard".as_ptr());
         let mut message: *mut c_char = std::ptr::null_mut();
@@ -56,7 +57,7 @@ impl Connection {
             let connection = walrcv!(walrcv_connect(text, false, false, name, error));
             #[cfg(any(feature = "pg17", feature = "pg18"))]
             let connection = walrcv!(walrcv_connect(text, true, false, false, name, error));
-            if connection.is_null() { Err(Error(sys::string(message))) } else { Ok(Connection(connection)) }
+            if connection.is_null() { Err(sys::bytes(message).to_vec()) } else { Ok(Connection(connection)) }
         }
     }
 

@@ -167,7 +167,7 @@ impl<'a> WalRecord<'a> {
                     Some(TwoPhase::Prepare {
                         database,
                         xid,
-                        gid: crate::server::printable(sys::bytes(parsed.twophase_gid.as_ptr())),
+                        gid: slotguard_model::printable(sys::bytes(parsed.twophase_gid.as_ptr())),
                     })
                 }
                 pg_sys::XLOG_XACT_COMMIT_PREPARED => {

@@ -256,7 +256,7 @@ fn collect_points(folder: &Path, points: &mut BTreeSet<String>) {
         } else if path.extension().is_some_and(|extension| extension == "rs") {
             let source: String = fs::read_to_string(path).unwrap().split_whitespace().collect();
             let first_arguments = |call| source.split(call).skip(1).filter_map(|rest| rest.split('"').next());
-            points.extend(first_arguments("failpoint::pass(\"").map(str::to_owned));
+            points.extend(first_arguments(".failpoint(\"").map(str::to_owned));
             for kind in first_arguments("files::replace(\"") {
                 points.extend([format!("{kind}_write"), format!("{kind}_rename")]);
             }

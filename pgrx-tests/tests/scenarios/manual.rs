@@ -150,17 +150,5 @@ fn troubleshooting_has_a_heading_for_each_reason_and_no_other() {
     let headings: BTreeSet<&str> =
         below.take_while(|heading| !sections.contains(heading)).map(String::as_str).collect();
 
-    assert_eq!(headings, BTreeSet::from(CODES));
-}
-
-/// The variants of an enum cannot be listed, but the compiler sees to it that `code` names them all.
-#[test]
-fn the_list_of_codes_is_what_reasons_can_give() {
-    let source = Cluster::repository_text("src/model/reason.rs");
-    let (_, rest) = source.split_once("pub fn code(").expect("the function");
-    let (body, _) = rest.split_once("\n    }\n").expect("its end");
-    let given: BTreeSet<&str> = body.split('"').skip(1).step_by(2).collect();
-
-    assert_eq!(given, BTreeSet::from(CODES));
-    assert_eq!(given.len(), CODES.len());
+    assert_eq!(headings, BTreeSet::from_iter(CODES.iter().copied()));
 }

@@ -2,18 +2,18 @@
 
 use slotguard_model::Name;
 use slotguard_model::barrier::{Barrier, Quorum};
-use slotguard_model::board::Board;
 use slotguard_model::quorum::{Kind, Standing, Tally};
 use slotguard_model::slot::PIN;
+use slotguard_model::status::StatusRows;
 
-use super::{Finding, error, set_and_reload, set_and_restart, unless, warning};
-use crate::consumer::{barrier, senders, standbys};
-use crate::pg::{server, slots, wal};
-use crate::settings;
+use super::finding::{Finding, error, set_and_reload, set_and_restart, unless, warning};
+use crate::server::consumer::{barrier, senders, standbys};
+use crate::server::settings;
+use slotguard_pg::{server, slots, wal};
 
 const ANY_STANDBY: &str = "ANY 1 (*)";
 
-pub(super) fn quorum(_: &Board) -> Vec<Finding> {
+pub(super) fn quorum(_: &StatusRows) -> Vec<Finding> {
     const RISK: &str = "so a consumer can receive transactions that a failover loses";
     let suggestion = set_and_reload("slotguard.barrier", ANY_STANDBY);
     let look = "SELECT * FROM slotguard.standbys;";
@@ -47,7 +47,7 @@ pub(super) fn quorum(_: &Board) -> Vec<Finding> {
     }
 }
 
-pub(super) fn names(_: &Board) -> Vec<Finding> {
+pub(super) fn names(_: &StatusRows) -> Vec<Finding> {
     // A standby cannot see the nodes that would follow it.
     let Some(tally) = standbys::tally().filter(|_| !server::in_recovery()) else { return Vec::new() };
     let known = standby_names();

@@ -2,11 +2,12 @@
 //! the code has broken the WAL and the data folders of those who upgrade.
 
 use slotguard_model::fork::Fork;
-use slotguard_model::ledger::{Known, Newest};
 use slotguard_model::reason::Reason;
-use slotguard_model::record::{Entry, Record, Snapshot, Stance, Unreadable};
-use slotguard_model::slot::{Custody, Floor, Invalidation, Mark, SlotId, SlotState, Tag};
-use slotguard_model::stored::{FollowerState, Stored};
+use slotguard_model::record::{Entry, Protection, Record, Snapshot, Unreadable};
+use slotguard_model::replayed::{FollowerState, NewestRecord, ReplayedSlot};
+use slotguard_model::slot::{Invalidation, Mark, SlotId, SlotState};
+use slotguard_model::stored::Stored;
+use slotguard_model::tag::{HighestConfirmed, Tag, TagKind};
 use slotguard_model::{Lsn, Timeline, Timestamp, Xid};
 
 const FORK: Fork = Fork { lsn: Lsn(0x1_0000_0F00), from: Timeline(2), to: Timeline(3) };
@@ -38,6 +39,7 @@ fn entries() -> Vec<Entry> {
         fork: Some(FORK),
         snapshot: Some(SNAPSHOT),
         plugin_by_role: false,
+        held: None,
     };
     let lost = |name: &str, id, cause| Entry {
         id: SlotId(id),
@@ -57,6 +59,7 @@ fn entries() -> Vec<Entry> {
         fork: None,
         snapshot: None,
         plugin_by_role: id == 2,
+        held: None,
     };
     vec![
         lost("lost_1", 1, Invalidation::WalRemoved),
@@ -67,12 +70,12 @@ fn entries() -> Vec<Entry> {
     ]
 }
 
-fn record(stance: Stance, whole: bool) -> Record {
+fn record(protection: Protection, whole: bool) -> Record {
     Record {
         horizon: Xid(4_294_966_000),
         timeline: Timeline(4),
         at: AT,
-        stance,
+        protection,
         whole,
         slots: entries(),
         dropped: vec!["gone".into()],
@@ -83,9 +86,9 @@ fn record(stance: Stance, whole: bool) -> Record {
 #[test]
 fn records_of_format_1_are_read() {
     for (name, record) in [
-        ("guarding.record", record(Stance::Guarding, true)),
-        ("unpinned.record", record(Stance::Unpinned, false)),
-        ("off.record", record(Stance::Off, true)),
+        ("guarding.record", record(Protection::Pinned, true)),
+        ("unpinned.record", record(Protection::Unpinned, false)),
+        ("off.record", record(Protection::Off, true)),
     ] {
         assert_eq!(Record::decode(&fixture(name)), Ok(record), "{name}");
         assert_eq!(Record::peek_horizon(&fixture(name)), Some(Xid(4_294_966_000)), "{name}");
@@ -97,18 +100,19 @@ fn tags_of_format_1_are_read() {
     let plain = Tag {
         id: SlotId(0xFEDC_BA98_7654_3210),
         system_id: 7_400_000_000_000_000_001,
-        custody: Custody::Copy,
+        kind: TagKind::Copy,
         inherited: true,
         mark: Mark::None,
         fork: None,
-        floor: None,
+        highest: None,
         lost: None,
+        held: None,
     };
     let recorded = Tag {
-        custody: Custody::Recorded { timeline: Timeline(4), since: Lsn(0x1_0000_0F80) },
+        kind: TagKind::Recorded { timeline: Timeline(4), since: Lsn(0x1_0000_0F80) },
         mark: Mark::Guarded,
         fork: Some(FORK),
-        floor: Some(Floor {
+        highest: Some(HighestConfirmed {
             confirmed: Lsn(0x1_0000_2000),
             two_phase: true,
             two_phase_at: Lsn(0x1_0000_3000),
@@ -117,7 +121,7 @@ fn tags_of_format_1_are_read() {
         ..plain.clone()
     };
     let unrecorded =
-        Tag { custody: Custody::Unrecorded, inherited: false, mark: Mark::Unguarded, ..plain.clone() };
+        Tag { kind: TagKind::Unrecorded, inherited: false, mark: Mark::Unguarded, ..plain.clone() };
     for (name, tag) in [("copy.tag", plain), ("recorded.tag", recorded), ("unrecorded.tag", unrecorded)] {
         assert_eq!(Tag::from_file(&fixture(name)), Ok(tag), "{name}");
     }
@@ -126,7 +130,7 @@ fn tags_of_format_1_are_read() {
 #[test]
 fn state_files_of_format_1_are_read() {
     let (start, end, unreadable) = (Lsn(0x1_0000_4000), Lsn(0x1_0000_4200), Lsn(0x1_0000_5000));
-    for (name, doubt) in [
+    for (name, problem) in [
         ("current.state", None),
         ("stale.state", Some(Reason::Stale { last: end, seconds: 20 })),
         (
@@ -136,16 +140,17 @@ fn state_files_of_format_1_are_read() {
         ("large.state", Some(Reason::UnreadableRecord { lsn: unreadable, why: Unreadable::TooLarge })),
         ("damaged.state", Some(Reason::UnreadableRecord { lsn: unreadable, why: Unreadable::Damaged })),
     ] {
-        let FollowerState { position, kept_from, ledger } = FollowerState::from_file(&fixture(name)).unwrap();
+        let FollowerState { position, kept_from, replayed, .. } =
+            FollowerState::from_file(&fixture(name)).unwrap();
         assert_eq!((position, kept_from), (Lsn(0x1_0000_6000), Lsn(0x1_0000_0800)), "{name}");
         let (timeline, horizon) = (Timeline(4), Xid(4_294_966_000));
-        let known = entries().into_iter().map(|entry| Known { entry, lsn: end, at: AT, timeline });
-        assert_eq!(Vec::from_iter(ledger.slots().copied()), Vec::from_iter(known), "{name}");
-        assert!(ledger.get(&"orders".into()).is_some(), "{name}");
-        assert_eq!(ledger.snapshot(SNAPSHOT), Some(&SNAPSHOT_BYTES[..]), "{name}");
-        let newest = Newest { start, end, at: AT, timeline, stance: Stance::Guarding, horizon };
-        assert_eq!(ledger.newest(), Some(newest), "{name}");
-        assert_eq!(ledger.rebuild_from(), doubt.is_none().then_some(start), "{name}");
-        assert_eq!(ledger.doubt(), doubt, "{name}");
+        let known = entries().into_iter().map(|entry| ReplayedSlot { entry, lsn: end, at: AT, timeline });
+        assert_eq!(Vec::from_iter(replayed.slots().copied()), Vec::from_iter(known), "{name}");
+        assert!(replayed.get(&"orders".into()).is_some(), "{name}");
+        assert_eq!(replayed.snapshot(SNAPSHOT), Some(&SNAPSHOT_BYTES[..]), "{name}");
+        let newest = NewestRecord { start, end, at: AT, timeline, protection: Protection::Pinned, horizon };
+        assert_eq!(replayed.newest(), Some(newest), "{name}");
+        assert_eq!(replayed.rebuild_from(), problem.is_none().then_some(start), "{name}");
+        assert_eq!(replayed.problem(position, timeline), problem, "{name}");
     }
 }

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use slotguard_model::barrier::Barrier;
 use slotguard_model::filter::Filter;
-use slotguard_model::record::{RECORD_LIMIT, Record, Snapshot, Stance, Unreadable};
-use slotguard_model::slot::{Mark, SlotState, Tag};
-use slotguard_model::stored::{FILE_LIMIT, FollowerState, Stored};
+use slotguard_model::record::{Protection, RECORD_LIMIT, Record, Snapshot, Unreadable};
+use slotguard_model::replayed::FollowerState;
+use slotguard_model::slot::{Mark, SlotState};
+use slotguard_model::stored::{FILE_LIMIT, Stored};
 use slotguard_model::syntax::SETTING_LIMIT;
+use slotguard_model::tag::Tag;
 use slotguard_model::{Lsn, Timeline, Timestamp, Xid};
 
 /// The bound leaves room for a loaded machine. Work that grew with the square of the size would miss it.
@@ -36,7 +38,7 @@ fn a_count_that_the_bytes_do_not_bear_out_allocates_nothing_like_it() {
         horizon: Xid(1),
         timeline: Timeline(1),
         at: Timestamp(1),
-        stance: Stance::Guarding,
+        protection: Protection::Pinned,
         whole: true,
         slots: Vec::new(),
         dropped: Vec::new(),

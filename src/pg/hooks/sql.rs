@@ -8,12 +8,19 @@ use crate::sys::{self, Registered};
 
 /// The server calls the first two when it sets up an expression with the function, before it runs that.
 pub struct Hooks {
-    /// A function that lists, makes, drops or reads logical slots. The argument says whether it is
-    /// pg_logical_slot_get_changes or its binary form, which move the slot.
-    pub before_slot_function: fn(bool),
+    /// A function that lists, makes, drops or reads logical slots.
+    pub before_slot_function: fn(SlotFunction),
     pub before_backup_stop: fn(),
     /// Only on 17 and later, where subscriptions have the `failover` option.
     pub before_subscription_command: fn(&SubscriptionCommand),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SlotFunction {
+    Create,
+    /// pg_logical_slot_get_changes or its binary form, which move the slot.
+    GetChanges,
+    Other,
 }
 
 static HOOKS: Registered<Hooks> = Registered::new();
@@ -73,9 +80,14 @@ unsafe extern "C-unwind" fn on_access(
         if object.to_u32() == pg_sys::F_PG_BACKUP_STOP {
             pgrx_extern_c_guard(HOOKS.get().before_backup_stop);
         } else if SLOT_FUNCTIONS.contains(&object.to_u32()) {
-            let getters =
-                [pg_sys::F_PG_LOGICAL_SLOT_GET_CHANGES, pg_sys::F_PG_LOGICAL_SLOT_GET_BINARY_CHANGES];
-            pgrx_extern_c_guard(|| (HOOKS.get().before_slot_function)(getters.contains(&object.to_u32())));
+            let function = match object.to_u32() {
+                pg_sys::F_PG_CREATE_LOGICAL_REPLICATION_SLOT => SlotFunction::Create,
+                pg_sys::F_PG_LOGICAL_SLOT_GET_CHANGES | pg_sys::F_PG_LOGICAL_SLOT_GET_BINARY_CHANGES => {
+                    SlotFunction::GetChanges
+                }
+                _ => SlotFunction::Other,
+            };
+            pgrx_extern_c_guard(|| (HOOKS.get().before_slot_function)(function));
         }
     }
 }

@@ -51,12 +51,6 @@ pub fn all() -> Vec<Slot> {
     in_use(&control).map(read).collect()
 }
 
-/// Whether `test` holds for each slot, in the order of their places.
-pub fn every(test: impl FnMut(Slot) -> bool) -> bool {
-    let control = Lock::slot_control().shared();
-    in_use(&control).map(read).all(test)
-}
-
 pub fn find(name: &Name) -> Option<Slot> {
     let control = Lock::slot_control().shared();
     in_use(&control).find(|&index| name_at(index) == *name).map(read)

@@ -1,9 +1,0 @@
-//! What runs in a consumer's own process.
-
-pub mod barrier;
-pub mod gate;
-pub mod senders;
-pub mod session;
-pub mod standbys;
-pub mod subscription;
-pub mod walsender;

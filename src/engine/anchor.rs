@@ -1,0 +1,337 @@
+//! The anchor: a logical slot that holds WAL, files and the catalog for every slot that the records name,
+//! whether or not this node has a copy of it yet.
+//!
+//! A standby with no logical slot removes every mapping and snapshot file at each restartpoint, so only a
+//! logical slot will do. The follower's state file lies in its folder, and the anchor holds all the WAL that is
+//! needed to go on from that file. After a promotion the anchor stays until the takeover is done, so that a
+//! crash finds everything that is needed to do the takeover again.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::reason::Reason;
+use slotguard_model::replayed::{FollowerState, ReplayedSlots};
+use slotguard_model::reservation::Reservation;
+use slotguard_model::slot::{ANCHOR, ANCHOR_PLUGIN, HELD_PLUGIN, Slot, SlotState};
+use slotguard_model::stored::{FILE_LIMIT, Stored};
+use slotguard_model::{Lsn, Moment, Name};
+
+use crate::records::RecordReader;
+use crate::world::{Fault, LogLine, World};
+use crate::{files, slots};
+
+/// template1. A logical slot needs some database, and this one is rarely dropped.
+const DATABASE: u32 = 1;
+/// The state is saved this soon when that lets WAL go, and otherwise this often.
+const SAVE_SOON: Duration = Duration::from_secs(1);
+const SAVE_EVERY: Duration = Duration::from_secs(30);
+const STATE_FILE: &str = "slotguard.state";
+
+/// Where the state file lies: in the anchor's folder, or, on a primary that holds slots and has no room for an
+/// anchor, beside the slots' folders. The server passes over a plain file there.
+fn state_paths() -> [PathBuf; 2] {
+    [files::slot_folder(&ANCHOR).join(STATE_FILE), Path::new("pg_replslot").join(STATE_FILE)]
+}
+
+/// Whether this node has been a standby, and has not finished a takeover since.
+pub fn is_present(world: &dyn World) -> bool {
+    find(world).is_some() || world.file_exists(&state_paths()[1]).unwrap_or(false)
+}
+
+pub fn find(world: &dyn World) -> Option<Slot> {
+    world.find_slot(&ANCHOR).filter(|slot| slot.state.is_anchor())
+}
+
+/// The oldest WAL that a checkpoint would keep for a slot if it began now, by `max_slot_wal_keep_size`. A
+/// restartpoint counts back from what has been received, even if replay is paused far behind that.
+pub fn oldest_kept(world: &dyn World) -> Lsn {
+    let Some(limit) = world.wal_keep_limit() else { return Lsn::NONE };
+    let end = world.segment_of(end_for_retention(world));
+    Lsn(end.0.saturating_sub(limit - limit % world.segment_size()))
+}
+
+/// Why a slot that restarts at `from` cannot be kept.
+pub fn retention_limit(world: &dyn World, from: Lsn) -> Reason {
+    let (needed, limit) = (end_for_retention(world).since(from), world.wal_keep_limit().unwrap_or_default());
+    Reason::RetentionLimit { from, needed, limit }
+}
+
+fn end_for_retention(world: &dyn World) -> Lsn {
+    if world.in_recovery() { world.end_of_wal().max(world.received()) } else { world.end_of_wal() }
+}
+
+/// The oldest WAL that the checkpoint or restartpoint which has begun last lets a slot hold.
+pub fn oldest_holdable(world: &dyn World) -> Lsn {
+    oldest_kept(world).min(world.segment_of(world.redo()))
+}
+
+/// What was last written to the state file.
+#[derive(Clone, Copy)]
+struct Saved {
+    /// The saved state needs the WAL from here.
+    needs_from: Lsn,
+    position: Lsn,
+    kept_from: Lsn,
+    at: Moment,
+}
+
+pub struct Anchor {
+    /// The anchor if it is there and valid, and otherwise why not.
+    pub slot: Result<Slot, Reason>,
+    /// The WAL and the mapping files from here on are known to be on this node, and held.
+    pub kept_from: Lsn,
+    pub reservation: Reservation,
+    /// Grows whenever the anchor has been lost, and with it whatever it held.
+    pub generation: u64,
+    saved: Option<Saved>,
+    /// The names of this node's copies, as of the last look.
+    copies: Vec<Name>,
+}
+
+/// What the anchor knew when this process started.
+#[derive(Default)]
+pub struct Loaded {
+    pub replayed: Option<ReplayedSlots>,
+    /// Where to read on from, if that is known.
+    pub position: Option<Lsn>,
+}
+
+impl Anchor {
+    pub fn load(world: &dyn World) -> (Anchor, Loaded) {
+        let mut anchor = Anchor {
+            slot: Err(Reason::NoRecord),
+            kept_from: Lsn::MAX,
+            reservation: Reservation::unknown(world.redo()),
+            generation: 0,
+            saved: None,
+            copies: Vec::new(),
+        };
+        let held = find(world).filter(|slot| slot.state.is_valid()).map(|slot| slot.state);
+        let Some(state) = read_state(world) else {
+            return (
+                anchor,
+                Loaded { replayed: None, position: held.and_then(|state| state.confirmed.get()) },
+            );
+        };
+        if state.system_id.is_some_and(|id| id != world.system_id()) {
+            return (anchor, Loaded::default());
+        }
+        let FollowerState { position, kept_from, replayed, copies, .. } = state;
+        if let Some(held) = held {
+            anchor.kept_from = kept_from;
+            anchor.saved = Some(Saved { needs_from: held.restart, position, kept_from, at: world.now() });
+        }
+        // A copy whose tag has been removed while the server was down must not pass for a user's slot.
+        for slot in copies.iter().filter_map(|name| world.find_slot(name)).filter(|_| world.in_recovery()) {
+            let is_same =
+                replayed.get(&slot.name()).is_some_and(|recorded| recorded.entry.state.covers(&slot.state));
+            if is_same {
+                world.per_slot()[slot.index].set_copy(Some(&slot.state));
+            }
+        }
+        (anchor, Loaded { replayed: Some(replayed), position: Some(position) })
+    }
+
+    /// Works out from `local`, which are all of this node's slots, which WAL is known to be here. Writes nothing.
+    pub fn observe(&mut self, world: &dyn World, local: &[LocalSlot]) {
+        let found = local.iter().map(|local| local.slot).find(|slot| slot.name() == ANCHOR);
+        self.slot = match found {
+            Some(slot) if !slot.state.is_anchor() => Err(Reason::NameClash { name: ANCHOR }),
+            Some(slot) if slot.state.is_valid() => Ok(slot),
+            None if world.free_places() == 0 => Err(Reason::NoFreeSlot { limit: world.per_slot().len() }),
+            _ => Err(Reason::NoRecord),
+        };
+        if self.slot.is_err() {
+            (self.kept_from, self.generation) = (Lsn::MAX, self.generation + 1);
+            self.reservation = Reservation::unknown(world.redo());
+            self.saved.take_if(|_| world.in_recovery() || found.is_some());
+        }
+        self.copies =
+            local.iter().filter(|local| local.tagged.is_copy()).map(|local| local.slot.name()).collect();
+        self.update_kept_from(world, local);
+    }
+
+    fn update_kept_from(&mut self, world: &dyn World, local: &[LocalSlot]) {
+        // A valid copy was verified when it was written, and has held its files ever since. So has a
+        // slot that this node had as a primary. A held slot may only be holding its place.
+        let proofs = local.iter().filter(|local| local.is_recorded() && local.state().plugin != HELD_PLUGIN);
+        let proven = proofs.filter_map(|local| local.state().needs_wal_from()).min();
+        let held = self.slot.as_ref().map_or(Lsn::MAX, |slot| slot.state.restart);
+        self.reservation.update(held, world.redo(), || world.checkpointer());
+        self.kept_from = self.kept_from.max(held).min(proven.unwrap_or(Lsn::MAX));
+    }
+
+    /// Makes the anchor hold what `records` needs and the WAL from `also` on, and saves the state when that is due.
+    pub fn keep(
+        &mut self,
+        world: &dyn World,
+        local: &[LocalSlot],
+        records: &RecordReader,
+        also: Option<Lsn>,
+    ) {
+        self.observe(world, local);
+        if matches!(self.slot, Ok(_) | Err(Reason::NoRecord)) {
+            let existing = local.iter().map(|local| local.slot).find(|slot| slot.name() == ANCHOR);
+            self.slot = match self.hold(world, existing, records, also) {
+                Ok(slot) => slot.ok_or_else(|| records.catching_up()),
+                Err(fault) => {
+                    world.report(&fault);
+                    Err(fault.into())
+                }
+            };
+            self.update_kept_from(world, local);
+        }
+        if (self.slot.is_ok() || !world.in_recovery()) && self.is_due(world, records) {
+            self.save(world, records);
+        }
+    }
+
+    /// The WAL that `records` needs: its own position, the last whole set, each slot's restart point,
+    /// and, for a slot that is about to be announced, the last restartpoint.
+    fn needed_from(world: &dyn World, records: &RecordReader) -> Lsn {
+        let slots = records.replayed.slots().filter_map(|slot| slot.entry.state.needs_wal_from());
+        let oldest = oldest_holdable(world);
+        let needs = slots.chain(records.replayed.rebuild_from()).chain([records.position]);
+        needs.filter(|&lsn| lsn >= oldest).fold(world.redo(), Lsn::min)
+    }
+
+    /// None if it cannot be done just now.
+    fn hold(
+        &mut self,
+        world: &dyn World,
+        existing: Option<Slot>,
+        records: &RecordReader,
+        also: Option<Lsn>,
+    ) -> Result<Option<Slot>, Fault> {
+        let others = self.saved.map(|saved| saved.needs_from).into_iter().chain(also);
+        let others = others.filter(|&lsn| lsn >= oldest_holdable(world));
+        let restart = others.fold(Anchor::needed_from(world, records), Lsn::min);
+        // Where to read from if the state file is lost.
+        let confirmed =
+            records.replayed.rebuild_from().unwrap_or(records.position.min(world.redo())).max(restart);
+        let by_records = records.replayed.newest().map(|newest| newest.horizon);
+        let replay = &world.shared().replay;
+        let place = |slot: &mut Slot| {
+            // Once vacuum can run, a horizon that has not been held all along would vouch for rows that are gone.
+            let catalog_xmin = match world.in_recovery() {
+                true => replay.horizon().or(by_records).unwrap_or(slot.state.catalog_xmin),
+                false => slot.state.horizon(),
+            };
+            let blank =
+                SlotState { name: ANCHOR, database: DATABASE, plugin: ANCHOR_PLUGIN, ..SlotState::default() };
+            slot.state = SlotState { restart, confirmed, catalog_xmin, ..blank };
+            slot.effective_catalog_xmin = catalog_xmin;
+        };
+        let Some(old) = existing else {
+            world.failpoint("anchor_create")?;
+            let slot = world.create_slot(&ANCHOR, &mut |_| Ok(()), &mut |slot| place(slot))?;
+            world.recompute_horizons();
+            self.reservation.extend(world.redo());
+            self.saved = None;
+            return Ok(Some(slot));
+        };
+        if !old.state.is_valid() {
+            if !world.prepare_revival(&old) {
+                return Ok(None);
+            }
+            // What the file says of the WAL that is kept is no longer true.
+            self.write_state(world, &state_paths()[0], records, Lsn::MAX)
+                .or_else(|_| files::remove(world, &state_paths()[0]))?;
+        }
+        // An invalidation that has come since the slots were read must be seen by the next pass.
+        let new = world.change_slot(&old, &mut |slot| {
+            if slot.state.invalidated == old.state.invalidated {
+                place(slot);
+            }
+        });
+        let Some(new) = new.filter(|slot| slot.state.is_valid()) else { return Ok(None) };
+        if (new.state, new.effective_catalog_xmin) != (old.state, old.effective_catalog_xmin) {
+            world.recompute_horizons();
+        }
+        if !old.state.is_valid() || restart < old.state.restart {
+            self.reservation.extend(world.redo());
+            world.failpoint("anchor_save")?;
+            world.save_slot(&new)?;
+        }
+        Ok(Some(new))
+    }
+
+    fn is_due(&self, world: &dyn World, records: &RecordReader) -> bool {
+        let Some(saved) = self.saved else { return true };
+        let lets_wal_go =
+            || world.segment_of(Anchor::needed_from(world, records)) > world.segment_of(saved.needs_from);
+        let (age, has_moved) = (world.since(saved.at), records.position != saved.position);
+        // With no anchor, nothing keeps the WAL that has come since the file was written.
+        (self.slot.is_err() && has_moved)
+            || (age >= SAVE_SOON && (self.kept_from < saved.kept_from || lets_wal_go()))
+            || (age >= SAVE_EVERY && has_moved)
+    }
+
+    /// The WAL is the durable form of the records, so this only bounds how much of it must be kept, and
+    /// read again after a restart.
+    pub fn save(&mut self, world: &dyn World, records: &RecordReader) {
+        if !records.is_replayed() {
+            return;
+        }
+        let needs_from = Anchor::needed_from(world, records);
+        let [inside, outside] = state_paths();
+        let path = if find(world).is_some() { inside } else { outside };
+        // The anchor may rise to `needs_from` without another save.
+        let outcome = self.write_state(world, &path, records, self.kept_from.max(needs_from));
+        // On a standby an old file would pin the WAL, and so keep a full disk full. The next whole set replaces it.
+        let is_current = outcome.inspect_err(|fault| world.report(fault)).is_ok()
+            || (world.in_recovery() && files::remove(world, &path).is_ok());
+        let last = self.saved.filter(|_| !is_current);
+        self.saved = Some(Saved {
+            needs_from: last.map_or(needs_from, |last| last.needs_from),
+            position: last.map_or(records.position, |last| last.position),
+            kept_from: self.kept_from,
+            at: world.now(),
+        });
+    }
+
+    fn write_state(
+        &self,
+        world: &dyn World,
+        path: &Path,
+        records: &RecordReader,
+        kept_from: Lsn,
+    ) -> Result<(), Fault> {
+        if !records.is_replayed() {
+            return Err(Fault::new("replay has not reached the saved state yet"));
+        }
+        // Recovery must not be able to end before the point that the file describes.
+        world.flush_wal(records.position)?;
+        let state = FollowerState {
+            position: records.position,
+            kept_from,
+            replayed: records.replayed.clone(),
+            system_id: Some(world.system_id()),
+            copies: self.copies.clone(),
+        };
+        files::replace("state", world, path, &state.to_file().map_err(|why| Fault::file("write", path, why))?)
+    }
+
+    /// Drops the anchor and the state file. Returns whether both are gone.
+    pub fn remove(&mut self, world: &dyn World) -> bool {
+        (self.slot, self.kept_from, self.saved) = (Err(Reason::NoRecord), Lsn::MAX, None);
+        let outside = files::remove(world, &state_paths()[1]).inspect_err(|fault| world.report(fault));
+        outside.is_ok() && find(world).is_none_or(|slot| slots::remove(world, &slot))
+    }
+}
+
+fn read_state(world: &dyn World) -> Option<FollowerState> {
+    state_paths().iter().find_map(|path| {
+        let decode =
+            |bytes: Vec<u8>| FollowerState::from_file(&bytes).map_err(|why| Fault::file("use", path, why));
+        files::read(world, path, FILE_LIMIT).and_then(|bytes| bytes.map(decode).transpose()).unwrap_or_else(
+            |fault| {
+                let line =
+                    LogLine::warning("slotguard's state file is unusable, and will be rebuilt from the WAL");
+                world.log(line.detail(format!("slotguard {fault}.")));
+                None
+            },
+        )
+    })
+}

@@ -1,0 +1,41 @@
+//! The worker's log of the slots: a line for each change of readiness, and nothing else.
+
+use std::collections::BTreeMap;
+
+use slotguard_model::Name;
+use slotguard_model::reason::Reason;
+use slotguard_model::status::StatusRows;
+
+use crate::world::{Log, LogLine};
+
+/// What was last logged for each guarded slot: whether it was held, and the reason's code unless it was ready.
+#[derive(Default)]
+pub struct Announcer(BTreeMap<Name, (bool, Option<&'static str>)>);
+
+impl Announcer {
+    pub fn announce(&mut self, log: &dyn Log, status: &StatusRows) {
+        let mut before = std::mem::take(&mut self.0);
+        for row in status.rows.iter().filter(|row| row.guarded) {
+            let (name, now) = (row.state.name, (row.held, row.reason.as_ref().map(Reason::code)));
+            let last = before.remove(&name);
+            if matches!(row.reason, Some(Reason::CatchingUp { .. } | Reason::Creating)) {
+                self.0.extend(last.map(|last| (name, last)));
+                continue;
+            }
+            self.0.insert(name, now);
+            match &row.reason {
+                _ if last == Some(now) => {}
+                None => log.log(LogLine::info(format!("slotguard: slot \"{name}\" is ready for failover"))),
+                Some(reason) => {
+                    let state = if row.held { "held" } else { "not ready for failover" };
+                    let line =
+                        LogLine::info(format!("slotguard: slot \"{name}\" is {state}: {}", reason.code()));
+                    log.log(LogLine { is_warning: row.held || !reason.is_routine(), ..line.because(reason) });
+                }
+            }
+        }
+        for name in before.keys() {
+            log.log(LogLine::info(format!("slotguard: slot \"{name}\" is no longer guarded")));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Writing a copy: the order of the steps, so that a crash between any two leaves nothing that misleads.
+
+use slotguard_model::Xid;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::tag::Tag;
+
+use crate::tags;
+use crate::world::{Fault, World};
+
+/// What a slot is to become.
+pub struct Target {
+    pub state: SlotState,
+    pub tag: Tag,
+    /// The server's `synced` flag. On 17 and later a copy has it with the `failover` flag, as the server's own
+    /// copies do.
+    pub synced: bool,
+}
+
+impl Target {
+    /// Replay may have raised the copies' horizon past this state's already, for a record that the follower has yet
+    /// to read. It stays raised, or 16 and later would invalidate the copy at the next pruning. No edit runs while
+    /// replay's does, so a horizon that is not seen here is one that replay will apply itself.
+    fn place(&self, world: &dyn World, slot: &mut Slot) {
+        let raised = world.shared().replay.horizon().filter(|_| world.in_recovery()).unwrap_or(Xid::NONE);
+        (slot.state, slot.synced) = (self.state, self.synced);
+        slot.effective_catalog_xmin = self.state.catalog_xmin.raised_to(raised);
+    }
+
+    fn install(&self, world: &dyn World, slot: &mut Slot) {
+        self.place(world, slot);
+        world.per_slot()[slot.index].set_copy(Some(&self.state));
+    }
+
+    /// Whether `local` is all that it is to be.
+    pub fn is_met_by(&self, world: &dyn World, local: &LocalSlot) -> bool {
+        let mut wanted = local.slot;
+        self.place(world, &mut wanted);
+        // 15 knows only one cause of invalidation.
+        wanted.state.invalidated =
+            wanted.state.invalidated.map(|cause| local.state().invalidated.unwrap_or(cause));
+        wanted == local.slot && local.tag() == Some(&self.tag)
+    }
+
+    /// Whether making `local` so takes an fsync. A move forward does not: the next restartpoint or checkpoint saves
+    /// it, and until then the WAL has it.
+    pub fn needs_saving(&self, local: &LocalSlot) -> bool {
+        let old = local.state();
+        let is_moved_forward = self.state == old.with_positions_of(&self.state) && self.state.covers(old);
+        local.tag() != Some(&self.tag) || !(is_moved_forward || self.state == *old)
+    }
+
+    fn write_tag(&self, world: &dyn World, slot: &Slot) -> Result<(), Fault> {
+        tags::update(world, slot, |tag| tag.clone_from(&self.tag))
+    }
+
+    /// Makes the slot. A crash or an error on the way leaves none.
+    pub fn create(&self, world: &dyn World) -> Result<Slot, Fault> {
+        world.failpoint("copy_create")?;
+        let mut prepare =
+            |slot: &Slot| self.write_tag(world, slot).and_then(|()| world.failpoint("copy_persist"));
+        let slot =
+            world.create_slot(&self.state.name, &mut prepare, &mut |slot| self.install(world, slot))?;
+        world.recompute_horizons();
+        Ok(slot)
+    }
+
+    /// Changes the slot in place. None if it has changed since it was read: the server may have invalidated it.
+    /// After a move that needs no saving, the caller must recompute the horizons.
+    pub fn update(&self, world: &dyn World, local: &LocalSlot) -> Result<Option<Slot>, Fault> {
+        world.failpoint("copy_update")?;
+        let (old, mut is_placed) = (local.slot, false);
+        if !(old.state.is_valid() || world.prepare_revival(&old)) {
+            return Ok(None);
+        }
+        let new = world.change_slot(&old, &mut |slot| {
+            is_placed = slot.state == old.state;
+            if is_placed {
+                self.install(world, slot);
+            }
+        });
+        let Some(new) = new.filter(|_| is_placed) else { return Ok(None) };
+        if self.needs_saving(local) {
+            world.recompute_horizons();
+            world.failpoint("copy_save")?;
+            world.save_slot(&new)?;
+            // The tag comes last. Beside another slot's state, it would pass that off as a copy that is ahead.
+            self.write_tag(world, &new)?;
+        }
+        Ok(Some(new))
+    }
+}

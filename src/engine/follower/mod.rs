@@ -1,0 +1,267 @@
+//! The follower: reads the records that replay has passed, and keeps a copy of each slot.
+//!
+//! Its part of the safety argument: a slot is shown `ready` only if its copy is in the state of its newest
+//! record, which the recorder vouches for, and this node has all that decoding from there needs: the WAL and the
+//! mapping files, which the anchor holds, the snapshot, and the plugin. Nothing may be in sight that would take
+//! one of these away, and the primary must still be recording. [`review`] has the conditions.
+//!
+//! Readiness is only a report. What becomes of a slot after a promotion follows from the WAL and the node's
+//! files, and not from whether the follower had caught up by then.
+
+mod review;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use slotguard_model::copy::{self, LocalSlot, Owner};
+use slotguard_model::reason::Reason;
+use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::status::{StatusRow, StatusRows};
+use slotguard_model::tag::Tagged;
+use slotguard_model::{Lsn, Moment, Name, Timeline};
+
+use self::review::Review;
+pub use self::review::has_conflicted;
+use crate::anchor::Anchor;
+use crate::backfill::Backfill;
+use crate::prerequisites::Prerequisites;
+use crate::records::{Progress, RecordReader};
+use crate::slots::{self, SlotCache};
+use crate::timing::{MOMENT, TICK};
+use crate::world::World;
+
+/// With no news from replay, the slots are gone over this often, and their tags and files this often.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+const AUDIT_EVERY: Duration = Duration::from_secs(10);
+/// A review goes over every slot. Records that come within this long for each, and a tick at most, share
+/// the next one.
+const REST_PER_SLOT: Duration = Duration::from_micros(400);
+/// How long a shutdown waits for the follower to catch up.
+const LAST_PASSES: Duration = Duration::from_secs(1);
+
+pub struct Follower {
+    pub records: RecordReader,
+    pub prerequisites: Prerequisites,
+    /// The timeline of the state that the follower started from. A copy can have been saved later than that
+    /// state, and so be of this timeline at a point that replay has since left.
+    pub resumed_on: Timeline,
+    cache: SlotCache,
+    /// The copies that replay has invalidated, each with how far the WAL had been read when that was noticed.
+    conflicts: BTreeMap<Name, Lsn>,
+    status: StatusRows,
+    /// When the slots are to be gone over next, and the end of the newest record when they last were.
+    next_review: Moment,
+    reviewed: Option<Lsn>,
+    rests_until: Moment,
+    audited: Moment,
+}
+
+impl Follower {
+    /// Goes on from the saved state, or starts at the last restartpoint.
+    pub fn resume(world: &dyn World) -> Follower {
+        let (anchor, loaded) = Anchor::load(world);
+        let records =
+            RecordReader::following(world, loaded.replayed, loaded.position.unwrap_or_else(|| world.redo()));
+        let now = world.now();
+        Follower {
+            resumed_on: first_timeline(world, &records.replayed),
+            records,
+            prerequisites: Prerequisites::new(anchor),
+            cache: SlotCache::default(),
+            conflicts: BTreeMap::new(),
+            status: StatusRows::default(),
+            next_review: now,
+            reviewed: None,
+            rests_until: now,
+            audited: now,
+        }
+    }
+
+    /// Why each slot is not ready, as of the last review.
+    pub fn status(&self) -> StatusRows {
+        self.status.clone()
+    }
+
+    /// Returns how long the worker may sleep. `asked`: nothing that was remembered is relied on.
+    pub fn pass(&mut self, world: &dyn World, asked: bool) -> Duration {
+        let replay = &world.shared().replay;
+        let nudged = world.shared().worker.nudged.swap(false);
+        replay.is_resting.set(false);
+        let progress = self.records.read(world);
+        let newest = self.records.replayed.newest().map(|newest| newest.end);
+        if newest != self.reviewed {
+            self.next_review = self.next_review.min(self.rests_until);
+        }
+        if asked || nudged || world.now() >= self.next_review {
+            let pause = self.review(world, progress, asked);
+            (self.next_review, self.reviewed) = (world.now() + pause, newest);
+            self.rests_until = world.now() + (REST_PER_SLOT * self.status.rows.len() as u32).min(TICK);
+        }
+        let is_applied = newest == self.reviewed && !self.status.rows.iter().any(StatusRow::is_catching_up);
+        if progress == Progress::CaughtUp && is_applied {
+            replay.applied.set(self.records.position);
+        }
+        replay.is_resting.set(newest != self.reviewed);
+        let longest = if replay.has_ended.get() { MOMENT } else { TICK };
+        self.next_review.since(world.now()).min(longest)
+    }
+
+    /// Brings the slots up to the records, if those are all read. Returns how soon there may be more to do.
+    fn review(&mut self, world: &dyn World, progress: Progress, audit: bool) -> Duration {
+        if audit || world.since(self.audited) >= AUDIT_EVERY {
+            self.cache.forget();
+            self.prerequisites.forget_files();
+            self.audited = world.now();
+            world.renew_statistics();
+        }
+        let local = self.cache.refresh(world);
+        tend(world, local, &self.records.replayed);
+        let is_current = progress == Progress::CaughtUp;
+        let switched_off =
+            (is_current && self.records.replayed.is_switched_off()).then_some(Reason::PrimaryDisabled);
+        let pause = match (!world.enabled()).then_some(Reason::Disabled).or(world.obstacle()).or(switched_off)
+        {
+            Some(reason) => {
+                self.stand_down(world, reason);
+                REVIEW_EVERY
+            }
+            None if is_current => {
+                self.prerequisites.anchor.keep(world, local, &self.records, None);
+                self.apply(world)
+            }
+            None => {
+                self.prerequisites.anchor.keep(world, local, &self.records, None);
+                self.show_all(self.records.catching_up());
+                10 * MOMENT
+            }
+        };
+        if progress == Progress::Reading { Duration::ZERO } else { pause }
+    }
+
+    fn apply(&mut self, world: &dyn World) -> Duration {
+        if let Err(fault) = world.failpoint("follower_apply").inspect_err(|fault| world.report(fault)) {
+            self.show_all(fault.into());
+            return TICK;
+        }
+        let mut review = Review {
+            world,
+            records: &self.records,
+            prerequisites: &mut self.prerequisites,
+            conflicts: &mut self.conflicts,
+            history_end: world.history().fork_from(self.resumed_on).map_or(Lsn::MAX, |fork| fork.lsn),
+            began: world.now(),
+            moved: Vec::new(),
+            has_changed: false,
+        };
+        self.status = review.run(self.cache.slots());
+        let Review { moved, has_changed, .. } = review;
+        self.cache.note_moved(&moved);
+
+        let (is_verified, next_step) = self.prerequisites.backfill(world);
+        if is_verified {
+            // What has just been verified can be applied before anybody hears that it is not ready.
+            self.cache.refresh(world);
+            return self.apply(world);
+        }
+        let is_unfinished = self.status.rows.iter().any(StatusRow::is_catching_up);
+        let again = is_unfinished.then_some(if has_changed { Duration::ZERO } else { 10 * MOMENT });
+        again.into_iter().chain(next_step).fold(REVIEW_EVERY, Duration::min)
+    }
+
+    /// Drops the copies and the anchor.
+    fn stand_down(&mut self, world: &dyn World, reason: Reason) {
+        for local in self.cache.slots() {
+            let is_managed =
+                copy::owner(local, &self.records.replayed, world.server_syncs_slots()) == Owner::Managed;
+            if is_managed
+                && (local.tagged.is_copy()
+                    || has_lost_its_tag(world, local)
+                    || reason == Reason::PrimaryDisabled)
+            {
+                slots::remove(world, &local.slot);
+            }
+        }
+        self.prerequisites.anchor.remove(world);
+        self.prerequisites.backfill = Backfill::default();
+        self.cache.refresh(world);
+        self.show_all(reason);
+    }
+
+    /// Shows every slot that is known as not ready, for one reason.
+    fn show_all(&mut self, reason: Reason) {
+        let replayed = &self.records.replayed;
+        let recorded = replayed.slots().map(|slot| StatusRow {
+            recorded: Some((slot.lsn, slot.at)),
+            ..StatusRow::new(slot.entry.state, true, Some(reason.clone()))
+        });
+        let unrecorded = self.cache.slots().iter().filter(|local| {
+            local.state().is_logical()
+                && !local.state().is_anchor()
+                && replayed.get(&local.slot.name()).is_none()
+        });
+        let unrecorded = unrecorded.map(|local| match local.is_recorded() {
+            true => StatusRow::new(*local.state(), true, Some(reason.clone())),
+            false => StatusRow::new(*local.state(), false, Some(Reason::Local)),
+        });
+        self.status = StatusRows {
+            rows: recorded.chain(unrecorded).collect(),
+            problem: Some(reason),
+            truncated: false,
+        };
+    }
+
+    fn is_catching_up(&self) -> bool {
+        matches!(self.status.problem, Some(Reason::CatchingUp { .. }))
+            || self.status.rows.iter().any(StatusRow::is_catching_up)
+    }
+
+    /// The worker is about to exit. If the node is next started without slotguard, its copies are all that it has.
+    pub fn finish(&mut self, world: &dyn World) {
+        if !world.in_recovery() {
+            return;
+        }
+        let began = world.now();
+        let mut pause = self.pass(world, true);
+        while self.is_catching_up() && world.since(began) < LAST_PASSES {
+            world.sleep(pause);
+            pause = self.pass(world, false);
+        }
+        let anchor = &mut self.prerequisites.anchor;
+        if anchor.slot.is_ok() {
+            anchor.observe(world, self.cache.refresh(world));
+            anchor.save(world, &self.records);
+        }
+    }
+}
+
+/// The timeline that a state which was read from a file describes.
+pub fn first_timeline(world: &dyn World, saved: &ReplayedSlots) -> Timeline {
+    saved.newest().map_or(world.timeline(), |newest| newest.timeline.min(world.timeline()))
+}
+
+fn has_lost_its_tag(world: &dyn World, local: &LocalSlot) -> bool {
+    local.tagged == Tagged::Damaged && world.per_slot()[local.slot.index].has_copy(local.state())
+}
+
+/// What a standby's slots need whatever the records say.
+fn tend(world: &dyn World, local: &[LocalSlot], replayed: &ReplayedSlots) {
+    let server_sync = world.server_syncs_slots();
+    // Replay may raise a slot's horizon only if the follower will move the slot after it.
+    let is_followed = |local: &LocalSlot| {
+        world.enabled() && local.is_recorded() && copy::owner(local, replayed, server_sync) == Owner::Managed
+    };
+    let mut by_place = local.iter().peekable();
+    for (index, place) in world.per_slot().iter().enumerate() {
+        let here = by_place.next_if(|local| local.slot.index == index);
+        place.set_copy(
+            here.filter(|local| is_followed(local) || has_lost_its_tag(world, local)).map(LocalSlot::state),
+        );
+        if let Some(local) = here.filter(|local| local.is_recorded() || local.state().is_anchor()) {
+            world.set_idle_clock(&local.slot, false);
+        }
+    }
+    // A former primary's pin holds nothing that anybody needs.
+    if let Some(pin) = local.iter().find(|local| local.slot.is_pin()) {
+        slots::remove(world, &pin.slot);
+    }
+}

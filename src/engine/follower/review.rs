@@ -1,0 +1,223 @@
+//! One review of a standby's slots: makes them match the records, and finds why any is not ready.
+//!
+//! A copy is written only once its WAL, mapping files and snapshot are known to be here. So a valid
+//! copy is always a state that the primary's slot once had, and one that this node could decode from.
+
+use std::collections::BTreeMap;
+
+use slotguard_model::copy::{self, LocalSlot, Owner};
+use slotguard_model::reason::Reason;
+use slotguard_model::record::{Entry, Hold};
+use slotguard_model::replayed::ReplayedSlot;
+use slotguard_model::slot::{Invalidation, Slot, SlotState};
+use slotguard_model::status::{StatusRow, StatusRows};
+use slotguard_model::tag::{Tag, Tagged};
+use slotguard_model::{Lsn, Moment, Name};
+
+use crate::copies::Target;
+use crate::prerequisites::Prerequisites;
+use crate::records::RecordReader;
+use crate::timing::SLICE;
+use crate::world::{Fault, LogLine, World};
+use crate::{anchor, slots};
+
+pub struct Review<'a> {
+    pub world: &'a dyn World,
+    pub records: &'a RecordReader,
+    pub prerequisites: &'a mut Prerequisites,
+    /// See `Follower::conflicts`.
+    pub conflicts: &'a mut BTreeMap<Name, Lsn>,
+    /// A copy that is ahead of its record and beyond this is from a timeline that replay has left.
+    pub history_end: Lsn,
+    pub began: Moment,
+    /// The copies that have been changed in place.
+    pub moved: Vec<Slot>,
+    /// Some slot has been made, changed or dropped.
+    pub has_changed: bool,
+}
+
+impl Review<'_> {
+    /// `local` is every slot of this node.
+    pub fn run(&mut self, local: &[LocalSlot]) -> StatusRows {
+        let (world, replayed) = (self.world, &self.records.replayed);
+        let (server_sync, problem) =
+            (world.server_syncs_slots(), replayed.problem(self.records.position, world.timeline()));
+        let (mut by_name, mut rows) = (BTreeMap::new(), Vec::new());
+        // Slots that are gone come first, and make room.
+        for local in local.iter().filter(|local| !local.state().is_anchor()) {
+            let owner = copy::owner(local, replayed, server_sync);
+            if replayed.get(&local.slot.name()).is_some() {
+                by_name.insert(local.slot.name(), (local, owner));
+            } else if local.state().is_logical() {
+                rows.extend(self.unrecorded(local, owner, &problem));
+            }
+        }
+        for recorded in replayed.slots() {
+            let entry = &recorded.entry;
+            let local = by_name.get(&entry.state.name).copied();
+            let left_to_server =
+                local.map_or(server_sync && entry.state.failover, |(_, owner)| owner == Owner::ServerSync);
+            let kept = self.keep(recorded, local, left_to_server);
+            let state = *kept.as_ref().unwrap_or(local.map_or(&entry.state, |(local, _)| local.state()));
+            let reason = problem.clone().or(kept.and_then(|state| self.foresee(entry, &state)).err());
+            let recorded = Some((recorded.lsn, recorded.at));
+            rows.push(StatusRow { left_to_server, recorded, ..StatusRow::new(state, true, reason) });
+        }
+        self.conflicts
+            .retain(|name, _| by_name.get(name).is_some_and(|(local, _)| !local.state().is_valid()));
+        if self.has_changed {
+            world.recompute_horizons();
+        }
+        StatusRows {
+            rows,
+            problem: problem.or((!replayed.is_complete()).then_some(Reason::NoRecord)),
+            truncated: false,
+        }
+    }
+
+    fn has_time(&self) -> bool {
+        self.world.since(self.began) < SLICE
+    }
+
+    /// A slot of this node that no record names. None if it has been dropped.
+    fn unrecorded(&mut self, local: &LocalSlot, owner: Owner, problem: &Option<Reason>) -> Option<StatusRow> {
+        let (guarded, reason) = match owner {
+            Owner::Managed if !self.records.replayed.is_complete() => {
+                (true, problem.clone().unwrap_or(Reason::NoRecord))
+            }
+            Owner::Managed if self.has_time() && slots::remove(self.world, &local.slot) => {
+                if local.tagged == Tagged::Damaged {
+                    self.world.log(
+                        LogLine::warning(format!(
+                            "slotguard has dropped replication slot \"{}\"",
+                            local.slot.name()
+                        ))
+                        .detail("Its tag could not be read, and the primary guards no slot of that name."),
+                    );
+                }
+                self.has_changed = true;
+                return None;
+            }
+            Owner::Managed => (true, self.records.catching_up()),
+            Owner::FormerPrimary => (true, Reason::Unverified),
+            Owner::ServerSync | Owner::User => (false, Reason::Local),
+        };
+        Some(StatusRow::new(*local.state(), guarded, Some(reason)))
+    }
+
+    /// Brings the copy up to `recorded`, and returns the state that a promotion would go on from.
+    fn keep(
+        &mut self,
+        recorded: &ReplayedSlot,
+        local: Option<(&LocalSlot, Owner)>,
+        left_to_server: bool,
+    ) -> Result<SlotState, Reason> {
+        let (world, entry) = (self.world, &recorded.entry);
+        let copy = match local {
+            Some((LocalSlot { tagged: Tagged::Unreadable(problem), .. }, _)) => {
+                return Err(Fault::new(problem).into());
+            }
+            Some((local, Owner::Managed)) => Some(local),
+            Some((_, Owner::FormerPrimary)) => return Err(Reason::Unverified),
+            Some((_, Owner::ServerSync)) => None,
+            Some((_, Owner::User)) => return Err(Reason::NameClash { name: entry.state.name }),
+            None if world.database_exists(entry.state.database) => None,
+            None => return Err(Reason::DatabaseMissing { database: entry.state.database }),
+        };
+        let state = copy::wanted(entry, copy.filter(|_| !world.skips("copy_ahead")), self.history_end);
+        if state.is_valid() {
+            self.check_position(entry)
+                .and_then(|()| self.check_files(entry, &state))
+                .inspect_err(|_| self.retire(entry, copy))?;
+            self.check_catalog(recorded, &state, copy)?;
+        }
+        if !left_to_server {
+            self.write(entry, state, copy)?;
+        } else if local.is_none() && world.free_places() == 0 {
+            // If the server has made no copy by then, a promotion must.
+            return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
+        }
+        state.invalidated.map_or(Ok(state), |cause| Err(Reason::Invalidated { cause }))
+    }
+
+    /// A client can confirm any position. Promoted short of it, this node would write WAL that the slot skips.
+    fn check_position(&self, entry: &Entry) -> Result<(), Reason> {
+        let (confirmed, end) = (entry.state.confirmed, self.records.position);
+        match entry.held.and_then(|hold| hold.beyond) {
+            Some(fork) => Err(Reason::PositionBeyondFork { confirmed, fork }),
+            None if confirmed > end => Err(Reason::PositionAhead { confirmed, end }),
+            None => Ok(()),
+        }
+    }
+
+    fn check_files(&mut self, entry: &Entry, state: &SlotState) -> Result<(), Reason> {
+        if state.is_creating() {
+            return Err(Reason::Creating);
+        }
+        self.prerequisites.check_wal(self.world, state.restart)?;
+        self.prerequisites.provide_snapshot(self.world, entry, state, &self.records.replayed)
+    }
+
+    /// Invalidates a copy that cannot be brought up to date, if it is of an earlier slot of that name
+    /// or has lost its own WAL. Any other stays as it is, and holds what it has.
+    fn retire(&mut self, entry: &Entry, copy: Option<&LocalSlot>) {
+        let Some((copy, from)) = copy.and_then(|copy| Some((copy, copy.state().needs_wal_from()?))) else {
+            return;
+        };
+        if copy.tagged.id().is_some_and(|id| id != entry.id)
+            || !self.prerequisites.can_read_from(self.world, from)
+        {
+            self.has_changed = true;
+            slots::invalidate(self.world, &copy.slot, Invalidation::WalRemoved);
+        }
+    }
+
+    /// If replay has removed rows at the copy's horizon, and the record's is no newer, only a later record can show
+    /// that the primary still has what the slot needs.
+    fn check_catalog(
+        &mut self,
+        recorded: &ReplayedSlot,
+        state: &SlotState,
+        copy: Option<&LocalSlot>,
+    ) -> Result<(), Reason> {
+        let seen_up_to = self.records.goal().max(self.world.end_of_wal());
+        let is_in_conflict = copy.is_some_and(|copy| has_conflicted(&copy.slot, state))
+            && recorded.lsn <= *self.conflicts.entry(state.name).or_insert(seen_up_to);
+        if is_in_conflict { Err(Reason::RowsRemoved { catalog_xmin: state.catalog_xmin }) } else { Ok(()) }
+    }
+
+    fn write(&mut self, entry: &Entry, state: SlotState, copy: Option<&LocalSlot>) -> Result<(), Reason> {
+        let world = self.world;
+        let target = Target { state, tag: Tag::of_copy(entry, world.system_id()), synced: state.failover };
+        let written = match copy {
+            Some(copy) if target.is_met_by(world, copy) => return Ok(()),
+            Some(copy) => target.update(world, copy).inspect(|moved| self.moved.extend(moved)),
+            None if world.free_places() == 0 => {
+                return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
+            }
+            None if !self.has_time() => Ok(None),
+            None => target.create(world).map(Some),
+        };
+        written.inspect_err(|fault| world.report(fault))?.ok_or_else(|| self.records.catching_up())?;
+        self.has_changed = true;
+        Ok(())
+    }
+
+    /// What would keep a good copy from working after a promotion.
+    fn foresee(&mut self, entry: &Entry, state: &SlotState) -> Result<(), Reason> {
+        if let Some(Hold { unpinned: Some(unpinned), .. }) = entry.held {
+            return Err(Reason::UncheckedCatalog { from: unpinned.from });
+        }
+        // The checkpoint that follows a promotion would invalidate the slot.
+        if state.restart < anchor::oldest_kept(self.world) && !self.world.skips("foreseeing_keep_size") {
+            return Err(anchor::retention_limit(self.world, state.restart));
+        }
+        self.prerequisites.check_plugin(self.world, entry)
+    }
+}
+
+/// Whether replay has invalidated `copy`, on 16 and later, for rows that `state` needs too.
+pub fn has_conflicted(copy: &Slot, state: &SlotState) -> bool {
+    matches!(copy.state.invalidated, Some(Invalidation::RowsRemoved | Invalidation::WalLevel))
+        && !copy.effective_catalog_xmin.precedes(state.catalog_xmin)
+}

@@ -1,0 +1,248 @@
+//! The gate: what a consumer's own process checks before it decodes from a slot, or makes one.
+//!
+//! Its part of the safety argument: nobody reads from a slot that the worker has not made final, no client can
+//! take the name of a slot that this node has yet to make, and no consumer starts at a position that it read on
+//! a timeline which this node has left. Every wait here ends in a refusal if it lasts, and never in a way in.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
+use slotguard_model::reason::Reason;
+use slotguard_model::record::Entry;
+use slotguard_model::slot::{ANCHOR, Slot};
+use slotguard_model::tag::Tagged;
+use slotguard_model::{Lsn, Moment, Name};
+
+use crate::ask::{self, Ticket};
+use crate::shared::Phase;
+use crate::timing::TICK;
+use crate::world::{Fault, LogLine, Published, World};
+use crate::{anchor, slots, tags};
+
+/// How long after the first client has come the records are waited for, with a worker and without.
+const READ_WITHIN: Duration = Duration::from_secs(30);
+const READ_WITHIN_WITHOUT_WORKER: Duration = Duration::from_secs(3);
+/// How long after that a command waits for copies that are still being made. It cannot tell yet which slot it is
+/// about, and a client that is told that its slot does not exist may give up.
+const SETTLE_WITHIN: Duration = Duration::from_secs(2);
+/// How long a command waits for the worker to notice that a slot has been dropped.
+const NOTICE_WITHIN: Duration = Duration::from_secs(1);
+
+/// Why a consumer is turned away.
+#[derive(Debug)]
+pub enum Refusal {
+    /// The slot is a copy, and this node is a standby.
+    CopyInRecovery(Name),
+    /// The slot is the anchor.
+    OwnSlot(Name),
+    /// The worker has not read the records yet.
+    NotTakenOver(Name),
+    Held(Name, Box<Reason>),
+    /// The consumer asks for `start`, which it must have read beyond the fork.
+    Diverged {
+        slot: Name,
+        start: Lsn,
+        fork: Fork,
+        confirmed: Lsn,
+    },
+    /// With no tag to go by, neither the gate nor the barrier could do its work.
+    TagUnreadable(Fault),
+}
+
+fn phase(world: &dyn World) -> Option<Phase> {
+    (world.enabled() && !world.in_recovery()).then(|| world.shared().takeover.phase())
+}
+
+/// Whether the records may name slots that this node lacks, or has under a user's name.
+fn may_inherit(world: &dyn World) -> bool {
+    world.shared().replay.is_archive_recovery.get() || anchor::is_present(world)
+}
+
+/// Holds back a command that is about to look for a slot, so that it most likely finds the slot as it will stay.
+/// Nothing depends on this: the checks below refuse whatever comes too early.
+pub fn await_takeover(world: &dyn World) {
+    let takeover = &world.shared().takeover;
+    let is_worth_waiting = || match phase(world) {
+        Some(Phase::Reading) => {
+            takeover.first_waited.set_if_none(world.now());
+            let limit = if ask::is_running(world) { READ_WITHIN } else { READ_WITHIN_WITHOUT_WORKER };
+            takeover.first_waited.get().is_some_and(|first| world.since(first) < limit)
+        }
+        Some(Phase::Holding) => {
+            takeover.settling_since.get().is_some_and(|read| world.since(read) < SETTLE_WITHIN)
+        }
+        Some(Phase::Done) | None => false,
+    };
+    while is_worth_waiting() {
+        world.wake_worker();
+        world.await_worker(TICK, &|| !is_worth_waiting());
+    }
+}
+
+/// Holds back a command that may create a slot until the pin has let go of the slots that have been dropped. The
+/// server gives a new slot the oldest catalog_xmin of all, so it would hold the catalog as far back as they did.
+pub fn await_drops(world: &dyn World) {
+    if phase(world).is_none() {
+        return;
+    }
+    let mut in_use = world.slots().into_iter().map(|slot| slot.index).peekable();
+    let mut places = world.per_slot().iter().enumerate();
+    if places.any(|(index, place)| in_use.next_if_eq(&index).is_none() && place.digest.load(SeqCst) != 0) {
+        Ticket::draw(world).wait(world, NOTICE_WITHIN);
+    }
+}
+
+/// Why the slot of this name is held, if it is. `is_inherited`: it may be one of the slots that did not fit into
+/// the worker's list.
+fn held_for(world: &dyn World, name: &Name, is_inherited: bool) -> Option<Reason> {
+    if world.in_recovery() || world.shared().takeover.phase() != Phase::Holding {
+        return None;
+    }
+    let held = world.published(Published::Held);
+    match held.get(name) {
+        Some(row) => row.reason.clone(),
+        None => {
+            (held.truncated && is_inherited).then(|| Reason::NoFreeSlot { limit: world.per_slot().len() })
+        }
+    }
+}
+
+/// Refuses a slot that the takeover has not let go of. `is_recorded`: its tag says that the records have a say over it.
+pub fn check_taken_over(world: &dyn World, name: Name, is_recorded: bool) -> Result<(), Refusal> {
+    // The phase is read first: the list is complete once it is past `Reading`.
+    if phase(world) == Some(Phase::Reading) && (is_recorded || may_inherit(world)) {
+        return Err(Refusal::NotTakenOver(name));
+    }
+    held_for(world, &name, is_recorded).map_or(Ok(()), |reason| Err(Refusal::Held(name, reason.into())))
+}
+
+/// This process is about to decode from `local`, which it has acquired.
+pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
+    let name = local.slot.name();
+    if local.state().is_creating() {
+        return check_creation(world, name);
+    }
+    if name == ANCHOR {
+        return Err(Refusal::OwnSlot(name));
+    }
+    let is_recorded = local.is_recorded() || local.tagged == Tagged::Damaged;
+    check_taken_over(world, name, is_recorded)?;
+    match &local.tagged {
+        _ if !world.enabled() => Ok(()),
+        Tagged::Unreadable(problem) => Err(Refusal::TagUnreadable(Fault::new(problem))),
+        _ if !world.in_recovery() => Ok(()),
+        // The server has refused a synced slot to everybody but its own sync.
+        _ if is_recorded && !local.slot.synced => Err(Refusal::CopyInRecovery(name)),
+        _ => {
+            let is_of_this_history = local.state().confirmed <= world.end_of_wal();
+            world.per_slot()[local.slot.index].decoded_in_recovery.set(is_of_this_history.then_some(name));
+            Ok(())
+        }
+    }
+}
+
+/// Some clients create a slot that they do not find, and would then silently skip all that they had not got. The
+/// slot that is being made is not persistent yet, so a refusal leaves nothing behind.
+fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
+    match phase(world) {
+        Some(Phase::Reading) if may_inherit(world) => Err(Refusal::NotTakenOver(name)),
+        Some(Phase::Holding) => {
+            // A slot of this name may just have been dropped. That must be in the WAL before there is a new one, or
+            // a crash would leave the new slot in the way of the old one's record.
+            let is_noticed = Ticket::draw(world).wait(world, READ_WITHIN);
+            match held_for(world, &name, true) {
+                Some(reason) => Err(Refusal::Held(name, reason.into())),
+                None if is_noticed => Ok(()),
+                None => Err(Refusal::NotTakenOver(name)),
+            }
+        }
+        _ => Ok(()),
+    }
+}
+
+/// A consumer asks to start at `start`. START_REPLICATION names no timeline: a position that was read on the old
+/// timeline beyond the fork means something else on this one, and the server would silently skip up to it.
+///
+/// Returns the refusal that `slotguard.on_divergence = warning` has turned into a warning, if there is one.
+pub fn check_start(world: &dyn World, local: &LocalSlot, start: Lsn) -> Result<Option<Refusal>, Refusal> {
+    let fork = slots::open_fork(world, local).filter(|fork| phase(world).is_some() && fork.is_passed(start));
+    let Some(fork) = fork else { return Ok(None) };
+    let refusal =
+        Refusal::Diverged { slot: local.slot.name(), start, fork, confirmed: local.state().confirmed };
+    if !world.refuses_divergence() {
+        return Ok(Some(refusal));
+    }
+    undo_two_phase(world, &local.slot, start);
+    Err(refusal)
+}
+
+/// The refused command may have switched two_phase on, at its own bad position.
+fn undo_two_phase(world: &dyn World, slot: &Slot, start: Lsn) {
+    if slot.state.two_phase && slot.state.two_phase_at == start {
+        world.change_slot(slot, &mut |slot| {
+            (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE)
+        });
+        world.save_slot(slot).unwrap_or_else(|fault| world.report(&fault));
+    }
+}
+
+/// The position up to which this process may decode from `local` before it must call [`pass_fork`]. Up to there a
+/// consumer needs nothing to be written.
+pub fn free_until(world: &dyn World, local: &LocalSlot) -> Lsn {
+    let at_fork = slots::open_fork(world, local).filter(|_| !world.in_recovery());
+    at_fork.map_or(Lsn::MAX, |fork| fork.lsn)
+}
+
+/// This process is about to decode past the fork. From here on the slot's position may be one of this timeline,
+/// and the tag must say that the slot is this node's.
+///
+/// `is_consumer`: it is the slot's consumer, which has started at or below the fork, and not somebody who peeks or
+/// advances. Its positions are this timeline's from now on, so the fork is forgotten. The standbys must hear of
+/// that before it gets any, or a second failover would take it for one that had diverged: see [`recorded`].
+pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
+    let written = tags::update(world, slot, |tag| {
+        if tag.is_recorded() {
+            tags::mark_recorded(world, tag, slot);
+        }
+        tag.fork.take_if(|_| is_consumer);
+    });
+    if let Err(fault) = written {
+        world.log(LogLine::warning(format!("slotguard: {fault}")));
+    }
+}
+
+/// Whether the standbys have been told of a slot as it is now, in all but its position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recorded {
+    /// It is gone, or not guarded.
+    Needless,
+    NotYet,
+    /// By the record that ends here, and that was written then.
+    At(Lsn, Moment),
+}
+
+/// A consumer gets nothing while this is `NotYet`, however long that takes. A failover would lose the slot, or its
+/// two_phase, and with that whatever the consumer got next.
+pub fn recorded(world: &dyn World, name: &Name) -> Recorded {
+    let local = world.find_slot(name).map(|slot| slots::with_tag(world, slot));
+    let Some(local) = local.filter(|local| slots::is_guarded(world, local)) else {
+        return Recorded::Needless;
+    };
+    // A user's slot that has a recorded slot's name is never logged. A stream that it had before the promotion goes on.
+    if matches!(held_for(world, name, false), Some(Reason::NameClash { .. })) {
+        return Recorded::Needless;
+    }
+    let place = &world.per_slot()[local.slot.index];
+    match local.tagged.id().map(|id| Entry::digest(id, local.state(), slots::open_fork(world, &local))) {
+        Some(digest) if place.digest.load(SeqCst) == digest => {
+            Recorded::At(place.digest_lsn.get(), place.digest_at.get().unwrap_or_default())
+        }
+        _ => {
+            // The worker may have this place's tag from an earlier slot that looked just the same.
+            place.tag_changed.set(true);
+            Recorded::NotYet
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! slotguard's roles: every decision that can keep, move, refuse or destroy a slot.
+//!
+//! The engine reaches a node only through the traits of [`world`]. The extension implements them on the
+//! server, and the simulator on a simulated one, so both run the very same code. docs/how-it-works.md has the
+//! safety argument, and each role's file opens with its part of it.
+//!
+//! | Role | Runs in | Job |
+//! |---|---|---|
+//! | `recorder` | the worker, on a primary | logs a record for each change to a guarded slot |
+//! | `follower` | the worker, on a standby | reads the records, and keeps a copy of each slot |
+//! | `backfill` | the worker | gets older WAL for a slot that needs it |
+//! | `takeover` | the worker, once recovery is over | makes each slot this primary's own, or holds it |
+//! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
+//! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
+//!
+//! [`worker`] picks the role, and [`ask`] is how other processes get its attention.
+
+mod anchor;
+mod announce;
+pub mod ask;
+mod backfill;
+mod copies;
+pub mod files;
+mod follower;
+pub mod gate;
+mod prerequisites;
+mod recorder;
+mod records;
+pub mod replay;
+pub mod shared;
+pub mod slots;
+pub mod tags;
+mod takeover;
+pub mod timing;
+pub mod worker;
+pub mod world;

@@ -1,0 +1,485 @@
+//! The recorder: looks at a primary's slots in shared memory, and logs a record for each change.
+//!
+//! Its part of the safety argument: wherever the WAL is cut off, the newest record of a slot
+//!
+//! 1. names a state that the slot once had, as it comes from one read under the slot's spinlock. Its
+//!    confirmed position is one that the consumer has confirmed, so a failover can repeat a transaction, but
+//!    cannot skip one;
+//! 2. has its catalog, as the [`pin`] is lowered before the record is written and raised only after a later
+//!    one is flushed;
+//! 3. has its decoding snapshot, which it or an earlier record carries: see [`snapshots`].
+//!
+//! So every prefix of the WAL is a usable failover point.
+
+pub mod pin;
+pub mod snapshots;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::logged::{LoggedSlots, Observed, Plan, Put, Scope};
+use slotguard_model::pace::Pace;
+use slotguard_model::reason::Reason;
+use slotguard_model::record::{Entry, Protection, Record};
+use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::slot::{Mark, Persistency, SlotId, Tablesync};
+use slotguard_model::status::StatusRow;
+use slotguard_model::tag::{HighestConfirmed, TagKind, Tagged};
+use slotguard_model::{Lsn, Name, Xid};
+
+use self::pin::Pin;
+use self::snapshots::{Shipped, Snapshots};
+use crate::slots::{self, SlotCache};
+use crate::tags;
+use crate::timing::{SLICE, TICK};
+use crate::world::{Fault, World};
+
+/// While a record is put off, the worker looks at the pace this often.
+const RETRY: Duration = Duration::from_millis(4);
+/// A pass starts over when a slot moves under it, but not for ever.
+const ATTEMPTS: usize = 8;
+
+/// What an unfinished takeover asks of the recorder.
+#[derive(Default)]
+pub struct Inheritance<'a> {
+    /// The slots that are the takeover's business still, each with what is to be logged for it, if that is known.
+    pub held: BTreeMap<Name, Option<Entry>>,
+    /// Has the snapshots that those entries name.
+    pub replayed: Option<&'a ReplayedSlots>,
+    /// The anchor is to stay, and so can stand in for the pin.
+    pub anchor_stays: bool,
+    /// Some copy has yet to be made, and needs a place in the array more than the pin does.
+    pub needs_room: bool,
+}
+
+/// A record that has been flushed, with the end of the WAL record before it and its own.
+pub type Written = (Record, Lsn, Lsn);
+
+#[derive(Default)]
+pub struct Recorder {
+    cache: SlotCache,
+    logged: LoggedSlots,
+    pace: Pace,
+    /// The start of the checkpoint that the last whole set answered, and what that set promised.
+    whole: Option<(Lsn, Protection)>,
+    /// The slots that could not be recorded as they are.
+    faults: BTreeMap<Name, Fault>,
+    /// The tablesync slots that the last pass saw.
+    tablesync: BTreeSet<Name>,
+    last: Outcome,
+    /// The records of the last pass.
+    written: Vec<Written>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Outcome {
+    /// The records are current, and there is nothing else to do.
+    Done,
+    /// The records are current, but the pin is missing, or some tag is left to write.
+    Recorded,
+    /// Only positions have changed, and the pace allows no record yet.
+    PutOff,
+    /// A slot moved under the pass, or the pass failed.
+    #[default]
+    Unfinished,
+}
+
+impl Recorder {
+    /// Logs what `scope` asks for, and returns how long the worker may sleep. `asked`: somebody waits for the
+    /// record, so it is not put off.
+    pub fn pass(
+        &mut self,
+        world: &dyn World,
+        scope: Scope,
+        asked: bool,
+        inheritance: &Inheritance<'_>,
+    ) -> Result<Duration, Fault> {
+        let worker = &world.shared().worker;
+        self.written.clear();
+        if scope == Scope::Whole {
+            self.whole = None;
+        }
+        let is_routine = !worker.hurried.swap(false) && !asked && self.has_answered(world.redo());
+        if is_routine && self.last == Outcome::PutOff && !self.pace.allows(world.now(), world.end_of_wal()) {
+            return Ok(RETRY);
+        }
+        worker.nudged.set(false);
+        if is_routine && self.last == Outcome::Done && self.faults.is_empty() && self.cache.is_current(world)
+        {
+            return Ok(TICK);
+        }
+        self.last = Outcome::Unfinished;
+        for _ in 0..ATTEMPTS {
+            self.last = self.record(world, scope, asked, inheritance)?;
+            if self.last != Outcome::Unfinished {
+                break;
+            }
+        }
+        if !self.is_current() {
+            // Until the next look, confirmations need not wake the worker.
+            worker.nudged.set(true);
+            return Ok(RETRY);
+        }
+        // Consumers that wait for the record go on now, and not after the tags.
+        world.wake_waiters();
+        let has_more = scope != Scope::Exact && self.adopt_tags(world, inheritance);
+        if has_more {
+            self.last = Outcome::Recorded;
+        }
+        Ok(if has_more && self.faults.is_empty() { Duration::ZERO } else { TICK })
+    }
+
+    /// Whether the last pass has left the records current.
+    pub fn is_current(&self) -> bool {
+        matches!(self.last, Outcome::Done | Outcome::Recorded)
+    }
+
+    /// The records that the last pass wrote, be it that it failed afterwards.
+    pub fn take_written(&mut self) -> Vec<Written> {
+        std::mem::take(&mut self.written)
+    }
+
+    fn has_answered(&self, redo: Lsn) -> bool {
+        self.whole.is_some_and(|(answered, _)| answered == redo)
+    }
+
+    fn record(
+        &mut self,
+        world: &dyn World,
+        mut scope: Scope,
+        asked: bool,
+        inheritance: &Inheritance<'_>,
+    ) -> Result<Outcome, Fault> {
+        // Each checkpoint is answered with the whole set, so that a base backup learns of every slot.
+        let redo = world.redo();
+        if !self.has_answered(redo) {
+            scope = Scope::Whole;
+            self.cache.forget();
+        }
+        self.faults.clear();
+        self.cache.refresh(world);
+        self.note_tablesync_use(world);
+        if self.update_tags(world, inheritance) {
+            self.cache.refresh(world);
+        }
+        world.failpoint("recorder_scanned")?;
+        let seen = self.observe(world, inheritance);
+
+        let needs_pin = seen.iter().any(|observed| observed.entry.state.is_valid());
+        let mut pin = Pin::find(self.cache.slots());
+        if needs_pin && pin.is_none() {
+            let stand_in = Pin::stand_in(self.cache.slots()).filter(|_| inheritance.anchor_stays);
+            if stand_in.is_none() || (self.whole.is_some() && !inheritance.needs_room) {
+                pin = Pin::create(world).inspect_err(|fault| world.report(fault)).unwrap_or(None);
+                // The new pin holds nothing for the earlier records.
+                scope = if pin.is_some() { Scope::Whole } else { scope };
+            }
+            pin = pin.or(stand_in);
+        }
+        pin.iter().for_each(|pin| pin.occupy(world));
+        let protection = match pin {
+            _ if !world.enabled() => Protection::Off,
+            None if needs_pin => Protection::Unpinned,
+            _ => Protection::Pinned,
+        };
+        if self.whole.is_none_or(|(_, promised)| promised != protection) {
+            scope = Scope::Whole;
+        }
+        if scope == Scope::Changes && world.skips("quiet_echoes") {
+            scope = Scope::Exact;
+        }
+
+        let plan = self.logged.plan(&seen, scope);
+        if !plan.is_empty() || scope == Scope::Whole {
+            let may_wait = scope == Scope::Changes && !plan.urgent && !asked;
+            if may_wait && !self.pace.allows(world.now(), world.end_of_wal()) {
+                return Ok(Outcome::PutOff);
+            }
+            if scope == Scope::Whole {
+                self.whole = None;
+            }
+            let whole = scope == Scope::Whole;
+            let Some(record) = self.compose(world, plan, protection, whole, pin.as_ref(), inheritance) else {
+                return Ok(Outcome::Unfinished);
+            };
+            if let Some(pin) = &mut pin
+                && !pin.lower(world, record.horizon, self.cache.slots())?
+            {
+                return Ok(Outcome::Unfinished);
+            }
+            if whole || !record.slots.is_empty() || !record.dropped.is_empty() {
+                self.write(world, record)?;
+            }
+            if whole {
+                self.whole = Some((redo, protection));
+            }
+        }
+        let lacks_pin = needs_pin && pin.as_ref().is_none_or(Pin::is_stand_in);
+        match pin {
+            Some(pin) if needs_pin => pin.raise(world, self.logged.horizon())?,
+            Some(pin) => pin.remove(world)?,
+            None => {}
+        }
+        self.forget_unlogged(world);
+        Ok(if lacks_pin { Outcome::Recorded } else { Outcome::Done })
+    }
+
+    /// The slots that are the recorder's business, each with whether it is guarded.
+    fn own_slots<'a>(
+        cache: &'a SlotCache,
+        world: &dyn World,
+        inheritance: &'a Inheritance<'_>,
+    ) -> impl Iterator<Item = (&'a LocalSlot, bool)> + use<'a> {
+        let all = cache.slots().iter().zip(slots::guarded(world, cache.slots()));
+        let held = &inheritance.held;
+        all.filter(|(local, _)| {
+            local.state().is_logical() && !local.state().is_anchor() && !held.contains_key(&local.slot.name())
+        })
+    }
+
+    /// Writes the tags that must be true before the record is: it gives each guarded slot an identity, and says
+    /// of any other that no record names it. Returns whether it wrote any.
+    fn update_tags(&mut self, world: &dyn World, inheritance: &Inheritance<'_>) -> bool {
+        let mut written = false;
+        for (local, guarded) in Recorder::own_slots(&self.cache, world, inheritance) {
+            // Where the server has let the position move back, a checkpoint will save the lower one.
+            let logged = self.logged.highest(&entry(world, local, false));
+            let has_slipped = logged != *local.state() && !world.skips("highest_position");
+            let highest = has_slipped.then(|| HighestConfirmed::of(&logged));
+            let is_true = match local.tag() {
+                Some(tag) if guarded => tag.is_recorded() && (highest.is_none() || highest == tag.highest),
+                Some(tag) => tag.kind == TagKind::Unrecorded,
+                None => !guarded && !local.tagged.is_unusable(),
+            };
+            if is_true {
+                continue;
+            }
+            let outcome = tags::update(world, &local.slot, |tag| {
+                tags::mark_recorded(world, tag, &local.slot);
+                if !guarded {
+                    tag.kind = TagKind::Unrecorded;
+                }
+                if highest.is_some() && local.tagged.id() == Some(tag.id) {
+                    tag.highest = highest;
+                }
+            });
+            written = true;
+            if let Err(fault) = outcome {
+                world.report(&fault);
+                self.faults.insert(local.slot.name(), fault);
+            }
+        }
+        written
+    }
+
+    /// Writes into the tags that have come through a promotion that the slot is now this node's. No consumer waits
+    /// for that, so it is done a slice at a time. Returns whether there were any.
+    fn adopt_tags(&mut self, world: &dyn World, inheritance: &Inheritance<'_>) -> bool {
+        let (began, timeline, mut any) = (world.now(), world.timeline(), false);
+        for (local, _) in Recorder::own_slots(&self.cache, world, inheritance) {
+            if !local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline)) {
+                continue;
+            }
+            any = true;
+            // Another process may have written it since, and the slot have been dropped and made again.
+            let adopted = tags::update(world, &local.slot, |tag| {
+                if tag.is_recorded() {
+                    tags::mark_recorded(world, tag, &local.slot);
+                }
+            });
+            if let Err(fault) = adopted {
+                world.report(&fault);
+                self.faults.insert(local.slot.name(), fault);
+            }
+            if world.since(began) >= SLICE / 4 {
+                break;
+            }
+        }
+        any
+    }
+
+    /// Every slot that the standbys are to know of, as it is now.
+    fn observe(&self, world: &dyn World, inheritance: &Inheritance<'_>) -> Vec<Observed> {
+        let mut allowed = BTreeMap::new();
+        let observe = |(local, guarded): (&LocalSlot, bool)| {
+            let active = local.slot.active_pid.is_some();
+            let last = self.logged.get(&local.slot.name());
+            // Nothing can be said of the slot just now, and its last record still holds.
+            if let (Tagged::Unreadable(_), Some(last)) = (&local.tagged, last) {
+                return Some(Observed { entry: last.entry, active });
+            }
+            // After a crash, a copy that no record names would be dropped as one of a slot that is gone.
+            let plugin = (guarded || local.tagged.is_copy()).then_some(local.state().plugin)?;
+            let mut entry = entry(
+                world,
+                local,
+                !*allowed.entry(plugin).or_insert_with(|| world.plugin_is_allowed(&plugin)),
+            );
+            if local.tag().is_none() {
+                // With no identity it can be announced, but not vouched for.
+                entry.state.confirmed = Lsn::NONE;
+            }
+            if let Some(last) =
+                last.filter(|last| last.entry.id == entry.id && world.skips("two_phase_voids_highest"))
+            {
+                entry.state.confirmed = entry.state.confirmed.max(last.entry.state.confirmed);
+            }
+            Some(Observed { entry, active })
+        };
+        let own = Recorder::own_slots(&self.cache, world, inheritance).filter_map(observe);
+        let held = inheritance.held.values().flatten().filter(|_| world.enabled());
+        own.chain(held.map(|&entry| Observed { entry, active: false })).collect()
+    }
+
+    fn by_name(&self) -> BTreeMap<Name, &LocalSlot> {
+        self.cache.slots().iter().map(|local| (local.slot.name(), local)).collect()
+    }
+
+    /// The record for `plan`, with the snapshots that it needs. None if a slot moved while its snapshot was
+    /// being read.
+    fn compose(
+        &mut self,
+        world: &dyn World,
+        plan: Plan,
+        protection: Protection,
+        whole: bool,
+        pin: Option<&Pin>,
+        inheritance: &Inheritance<'_>,
+    ) -> Option<Record> {
+        let (by_name, mut snapshots) = (self.by_name(), Snapshots::default());
+        let (mut slots, mut faults) = (Vec::new(), Vec::new());
+        for Put { mut entry, needs_snapshot } in plan.puts {
+            let name = entry.state.name;
+            let shipped = match (needs_snapshot, entry.held, entry.snapshot) {
+                (true, None, _) => snapshots.add(world, &entry.state, &by_name[&name].slot),
+                (true, Some(_), Some(lsn)) => {
+                    // A held slot's entry names its snapshot whether or not that can be shipped.
+                    let inherited = inheritance.replayed.and_then(|replayed| replayed.snapshot(lsn));
+                    snapshots.add_held(world, lsn, inherited).unwrap_or_else(|fault| world.report(&fault));
+                    Ok(Shipped::Yes(Some(lsn)))
+                }
+                _ => Ok(Shipped::Yes(entry.snapshot)),
+            };
+            match shipped {
+                Ok(Shipped::Yes(snapshot)) => entry.snapshot = snapshot,
+                Ok(Shipped::Overtaken) => return None,
+                Err(fault) => {
+                    world.report(&fault);
+                    faults.push((name, fault));
+                    entry = self.logged.fallback(entry, |horizon| pin.is_none_or(|pin| pin.holds(horizon)));
+                    if !whole && self.logged.get(&name).is_some_and(|last| last.entry == entry) {
+                        continue;
+                    }
+                }
+            }
+            slots.push(entry);
+        }
+        self.faults.extend(faults);
+        let (timeline, at, dropped, snapshots) =
+            (world.timeline(), world.time_of_day(), plan.dropped, snapshots.into_files());
+        let record =
+            Record { horizon: Xid::NONE, timeline, at, protection, whole, slots, dropped, snapshots };
+        Some(Record { horizon: self.logged.horizon_after(&record), ..record })
+    }
+
+    fn write(&mut self, world: &dyn World, record: Record) -> Result<(), Fault> {
+        let mut payload =
+            record.encode().map_err(|why| Fault::new(format!("could not write a record: {why}")))?;
+        if world.skips("record_version") {
+            payload[0] = u8::MAX;
+        }
+        let by_name = self.by_name();
+        let own = record.slots.iter().filter(|entry| entry.held.is_none());
+        let own: Vec<_> = own.map(|entry| (entry, by_name[&entry.state.name].slot)).collect();
+        // A record before a checkpoint is not replayed after a crash, so the checkpoint must save the slot.
+        own.iter().filter(|_| !world.skips("marking_dirty")).for_each(|(_, slot)| world.mark_dirty(slot));
+        world.failpoint("record_write")?;
+        let (start, end) = world.log_record(&payload)?;
+        let (now, stats) = (world.now(), &world.shared().stats);
+        self.logged.commit(&record, start, end);
+        self.pace.spend(now, start, end);
+        for (entry, slot) in own {
+            world.per_slot()[slot.index].note_recorded(
+                Entry::digest(entry.id, &entry.state, entry.fork),
+                end,
+                now,
+            );
+        }
+        stats.records_written.fetch_add(1, Relaxed);
+        stats.bytes_written.fetch_add(end.since(start), Relaxed);
+        stats.last_record_at.set(record.at);
+        self.written.push((record, start, end));
+        world.failpoint("record_flushed")
+    }
+
+    /// The consumer of a slot that the standbys have been told to forget must wait for its next record. And a place
+    /// that is empty but has a digest tells other processes that the pin still holds a dropped slot's catalog.
+    fn forget_unlogged(&self, world: &dyn World) {
+        let logged = self.cache.slots().iter().filter(|local| self.logged.get(&local.slot.name()).is_some());
+        let mut logged = logged.map(|local| local.slot.index).peekable();
+        for (index, place) in world.per_slot().iter().enumerate() {
+            if logged.next_if_eq(&index).is_none() {
+                place.digest.store(0, SeqCst);
+            }
+        }
+    }
+
+    /// The server keeps no such time on 15 and 16, and its own ignores a COPY, which leaves the slot inactive.
+    fn note_tablesync_use(&mut self, world: &dyn World) {
+        let known = std::mem::take(&mut self.tablesync);
+        for local in self.cache.slots().iter().filter(|local| Tablesync::of(local.state()).is_some()) {
+            if local.slot.active_pid.is_some() || !known.contains(&local.slot.name()) {
+                world.per_slot()[local.slot.index].last_used.set(world.time_of_day());
+            }
+            self.tablesync.insert(local.slot.name());
+        }
+    }
+
+    /// The end and the time of the slot's newest record.
+    pub fn recorded(&self, name: &Name) -> Option<(Lsn, slotguard_model::Timestamp)> {
+        self.logged.get(name).map(|logged| (logged.lsn, logged.at))
+    }
+
+    /// A row for each logical slot that is not held, as of the last pass.
+    pub fn rows(&self, world: &dyn World, inheritance: &Inheritance<'_>) -> Vec<StatusRow> {
+        let row = |(local, guarded): (&LocalSlot, bool)| StatusRow {
+            recorded: self.recorded(&local.slot.name()),
+            ..StatusRow::new(*local.state(), guarded, self.reason(world, local, guarded))
+        };
+        Recorder::own_slots(&self.cache, world, inheritance).map(row).collect()
+    }
+
+    fn reason(&self, world: &dyn World, local: &LocalSlot, guarded: bool) -> Option<Reason> {
+        let state = local.state();
+        if let Some(cause) = state.invalidated {
+            let lost = local.tag().and_then(|tag| tag.lost.clone());
+            return Some(lost.map_or(Reason::Invalidated { cause }, |why| Reason::LostAtPromotion { why }));
+        }
+        match self.logged.get(&state.name) {
+            _ if local.slot.persistency == Persistency::Temporary => Some(Reason::Temporary),
+            _ if !world.enabled() => Some(Reason::Disabled),
+            _ if !guarded => Some(Reason::NotGuarded),
+            _ if self.faults.contains_key(&state.name) => Some(self.faults[&state.name].clone().into()),
+            _ if state.is_creating() => Some(Reason::Creating),
+            _ if matches!(self.whole, Some((_, Protection::Unpinned))) => Some(Reason::NoPin),
+            Some(last) if last.entry.state.is_usable() && Some(last.entry.id) == local.tagged.id() => None,
+            _ => Some(Reason::NoRecord),
+        }
+    }
+}
+
+/// The slot as a record would have it, but for its snapshot.
+pub fn entry(world: &dyn World, local: &LocalSlot, plugin_by_role: bool) -> Entry {
+    let (tag, state) = (local.tag(), *local.state());
+    Entry {
+        id: local.tagged.id().unwrap_or(SlotId(0)),
+        state: tag.and_then(|tag| tag.highest).map_or(state, |highest| highest.lift(state)),
+        marked: tag.is_some_and(|tag| tag.mark == Mark::Guarded),
+        fork: slots::open_fork(world, local),
+        snapshot: None,
+        plugin_by_role,
+        held: None,
+    }
+}

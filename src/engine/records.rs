@@ -1,0 +1,228 @@
+//! Reads the records out of the WAL, and folds them into the slots that they describe.
+//!
+//! Replay says where the records lie, so the WAL between them is skipped. Only what was replayed while no
+//! follower was listening is read in full.
+
+use std::ops::ControlFlow;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use slotguard_model::reason::Reason;
+use slotguard_model::record::{Record, Unreadable};
+use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::wal::PrimaryEvent;
+use slotguard_model::{Lsn, Moment};
+
+use crate::timing::SLICE;
+use crate::world::{Fault, LogLine, ReadError, WalItem, World};
+
+/// A file that cannot be read may be one that the walreceiver or a promotion is still writing. It is reported
+/// once that has lasted this long.
+const REPORT_AFTER: Duration = Duration::from_secs(3);
+
+pub struct RecordReader {
+    pub replayed: ReplayedSlots,
+    /// `replayed` holds every record before this.
+    pub position: Lsn,
+    /// The start of the first shutdown checkpoint or end-of-recovery record that this reader has met since the
+    /// newest slotguard record.
+    pub first_restart: Option<Lsn>,
+    /// No WAL before this may be skipped.
+    scan_until: Lsn,
+    /// Whether there may be more to read after `scan_until`.
+    follows_replay: bool,
+    /// A saved state means nothing until replay is back where it was saved.
+    saved_at: Option<Lsn>,
+    stuck_since: Option<Moment>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Progress {
+    CaughtUp,
+    /// There is more to read at once.
+    Reading,
+    /// For replay, or for a file to become readable.
+    Waiting,
+}
+
+impl RecordReader {
+    /// Follows replay from `position`, up to which the records are in `saved`.
+    pub fn following(world: &dyn World, saved: Option<ReplayedSlots>, position: Lsn) -> RecordReader {
+        let scan_until = world.replayed().unwrap_or(Lsn::NONE).max(world.shared().replay.last_end.get());
+        let saved_at = saved.is_some().then_some(position);
+        RecordReader { follows_replay: true, saved_at, ..RecordReader::between(saved, position, scan_until) }
+    }
+
+    /// Reads a fixed stretch of WAL, which must end where a record does.
+    pub fn between(saved: Option<ReplayedSlots>, position: Lsn, scan_until: Lsn) -> RecordReader {
+        let mut replayed = saved.unwrap_or_default();
+        let position = replayed.retry_unreadable().unwrap_or(position);
+        RecordReader {
+            replayed,
+            position,
+            first_restart: None,
+            scan_until,
+            follows_replay: false,
+            saved_at: None,
+            stuck_since: None,
+        }
+    }
+
+    /// Goes on to `end`, through what this node has written as a primary, once replay's part has been read.
+    pub fn extend_to(&mut self, end: Lsn) {
+        (self.scan_until, self.follows_replay) = (end, false);
+    }
+
+    /// Takes in a record that this node has just written.
+    pub fn apply_own(&mut self, record: Record, start: Lsn, end: Lsn) {
+        self.replayed.apply(record, start, end);
+        (self.position, self.scan_until, self.follows_replay) = (end, end, false);
+    }
+
+    /// How far there is to read, as far as is known.
+    pub fn goal(&self) -> Lsn {
+        self.scan_until.max(self.position)
+    }
+
+    pub fn catching_up(&self) -> Reason {
+        Reason::CatchingUp { read: self.position, replayed: self.goal() }
+    }
+
+    /// Whether `replayed` describes WAL that has been replayed.
+    pub fn is_replayed(&self) -> bool {
+        self.saved_at.is_none()
+    }
+
+    pub fn read(&mut self, world: &dyn World) -> Progress {
+        let replay = &world.shared().replay;
+        let is_over = !world.in_recovery();
+        // Whatever ends at or before this has left its hint by the time that the hints are taken.
+        let replayed = world.replayed().unwrap_or(Lsn::NONE);
+        if let Some(saved_at) = self.saved_at {
+            if replayed < saved_at && !is_over {
+                return Progress::Waiting;
+            }
+            self.saved_at = None;
+            let history = world.history();
+            let newest = self.replayed.newest();
+            let is_foreign =
+                newest.is_some_and(|newest| history.timeline_at(Lsn(newest.end.0 - 1)) != newest.timeline);
+            if replayed < saved_at || is_foreign {
+                self.start_over(world, "it describes WAL that this node has not replayed");
+            }
+        }
+        if self.follows_replay
+            && let Some(first) = replay.first_unread.take()
+        {
+            if self.position >= self.scan_until {
+                self.position = self.position.max(first);
+            }
+            self.scan_until = self.scan_until.max(replay.last_end.get());
+        }
+        if self.position < self.scan_until {
+            if let Err(error) = self.scan(world) {
+                self.on_error(world, &error, is_over);
+                return Progress::Waiting;
+            }
+            self.stuck_since = None;
+        }
+        if self.position < self.scan_until {
+            return Progress::Reading;
+        }
+        if self.follows_replay {
+            self.position = self.position.max(replayed);
+        }
+        Progress::CaughtUp
+    }
+
+    fn scan(&mut self, world: &dyn World) -> Result<(), ReadError> {
+        let (from, until) = (self.position, self.scan_until);
+        let broken = |fault: Fault| ReadError::Unreadable {
+            segment: world.segment_of(from),
+            problem: fault.to_string(),
+        };
+        world.failpoint("follower_read").map_err(broken)?;
+        read_for_a_slice(world, from, until, |item| {
+            self.take_in(world, &item);
+            ControlFlow::Continue(())
+        })
+    }
+
+    fn take_in(&mut self, world: &dyn World, item: &WalItem<'_>) {
+        match item.primary {
+            Some(PrimaryEvent::Record(payload)) => {
+                let stats = &world.shared().stats;
+                match Record::decode(payload) {
+                    Ok(record) => {
+                        stats.last_record_at.set(record.at);
+                        self.replayed.apply(record, item.start, item.end);
+                    }
+                    Err(why) => self.replayed.note_unreadable(item.start, why),
+                }
+                self.first_restart = None;
+                stats.records_read.fetch_add(1, Relaxed);
+            }
+            Some(PrimaryEvent::Checkpoint { redo, began }) => self.replayed.note_checkpoint(redo, began),
+            Some(PrimaryEvent::Restart) => {
+                self.replayed.note_restart(item.end);
+                self.first_restart.get_or_insert(item.start);
+            }
+            Some(PrimaryEvent::WalLevelLowered) => self.replayed.note_wal_level_lowered(),
+            None => {}
+        }
+        self.position = item.end;
+    }
+
+    /// WAL that cannot be read is tried again for as long as it is there: no timeout may decide what becomes of
+    /// the slots. Only WAL that the server has removed is given up on.
+    fn on_error(&mut self, world: &dyn World, error: &ReadError, recovery_is_over: bool) {
+        let redo = world.redo();
+        let is_gone = self.position < world.segment_of(redo) && !world.has_segment(self.position);
+        if !is_gone && world.since(*self.stuck_since.get_or_insert(world.now())) < REPORT_AFTER {
+            return;
+        }
+        self.stuck_since = None;
+        world.report(&Fault::new(error));
+        if !recovery_is_over && self.position < redo {
+            self.start_over(world, "the WAL that follows it cannot be read");
+        } else if is_gone {
+            // The last whole set came after the last restartpoint, which the server still has, or it came from
+            // this node. Until then the entries count as stale.
+            self.replayed.note_unreadable(self.position, Unreadable::Damaged);
+            self.position = redo.min(self.scan_until);
+        }
+    }
+
+    /// The primary logs every slot when a checkpoint begins, so the last restartpoint is a place to start.
+    fn start_over(&mut self, world: &dyn World, why: &str) {
+        let from =
+            world.shared().replay.first.get().get().filter(|_| !world.in_recovery()).unwrap_or(world.redo());
+        let detail =
+            format!("Its state at {} cannot be used: {why}. It reads again from {from}.", self.position);
+        world.log(LogLine::warning("slotguard is rebuilding its state from the WAL").detail(detail));
+        *self = RecordReader::following(world, None, from);
+    }
+}
+
+/// Reads the WAL from `from` toward `until` for one slice of the worker's time, and counts it.
+pub fn read_for_a_slice(
+    world: &dyn World,
+    from: Lsn,
+    until: Lsn,
+    mut visit: impl FnMut(WalItem<'_>) -> ControlFlow<()>,
+) -> Result<(), ReadError> {
+    let (began, mut reached, mut count) = (world.now(), from, 0u64);
+    let outcome = world.read_wal(from, until, &mut |item| {
+        (reached, count) = (item.end, count + 1);
+        // Backfill writes a file for some catalog records, which takes far longer than a look at the clock.
+        let may_be_late = item.catalog.is_some() || count.is_multiple_of(256);
+        visit(item)?;
+        if may_be_late && world.since(began) >= SLICE / 2 {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    });
+    world.shared().stats.bytes_scanned.fetch_add(reached.since(from), Relaxed);
+    outcome
+}

@@ -1,0 +1,105 @@
+//! What runs in the startup process. An error there stops the server, so nothing here allocates or can fail, and
+//! each wait has a bound.
+//!
+//! Its part of the safety argument: the anchor's horizon follows each record at once, in replay itself. So
+//! wherever redo ends, and however far behind the worker is, the anchor holds the catalog for every recorded slot
+//! before any vacuum can run on this node.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use slotguard_model::record::Record;
+use slotguard_model::wal::PrimaryEvent;
+use slotguard_model::{Lsn, Timeline, Xid};
+
+use crate::anchor;
+use crate::ask::{self, Ticket};
+use crate::recorder::pin;
+use crate::world::World;
+
+/// How long redo waits for the follower to make the anchor.
+const ANCHOR_WITHIN: Duration = Duration::from_secs(2);
+
+fn wait_for_follower(world: &dyn World, is_hopeless: impl Fn() -> bool) {
+    let (began, ticket) = (world.now(), Ticket::draw(world));
+    while !ticket.is_answered(world) && !is_hopeless() && world.since(began) < ANCHOR_WITHIN {
+        world.sleep((world.since(began) / 8).clamp(Duration::from_micros(100), Duration::from_millis(20)));
+    }
+}
+
+/// Redo is about to begin. The follower gets to make its anchor before any restartpoint can run.
+pub fn on_start(world: &dyn World, target: Timeline) {
+    let replay = &world.shared().replay;
+    replay.target_timeline.store(target.0, SeqCst);
+    if replay.is_archive_recovery.get() {
+        wait_for_follower(world, || false);
+    }
+}
+
+/// `event`, from `start` to `end`, has been replayed. Tells the follower where to read, so that it can skip the
+/// rest of the WAL.
+pub fn on_record(world: &dyn World, event: PrimaryEvent<'_>, start: Lsn, end: Lsn, target: Timeline) {
+    let replay = &world.shared().replay;
+    replay.target_timeline.store(target.0, SeqCst);
+    // The end comes first: whoever has taken `first_unread` then reads far enough.
+    replay.last_end.set(end);
+    replay.first.set_if_none(start);
+    replay.first_unread.set_if_none(start);
+    if let PrimaryEvent::Record(payload) = event
+        && let Some(horizon) = Record::peek_horizon(payload)
+        && replay.horizon() != Some(horizon)
+    {
+        move_horizon(world, horizon);
+    }
+    if replay.is_archive_recovery.get() && !replay.is_resting.get() {
+        world.wake_worker();
+    }
+}
+
+/// From this record on, the primary may prune the catalog up to `horizon`. Replay would get there
+/// before the follower has moved the copies, and 16 and later would invalidate them. And if redo
+/// ends here, the anchor must hold the catalog for slots that have no copy yet.
+///
+/// That goes for crash recovery too, which is how a standby's recovery ends when standby.signal has been removed.
+fn move_horizon(world: &dyn World, horizon: Xid) {
+    let (replay, per_slot) = (&world.shared().replay, world.per_slot());
+    // The follower reads this within its own edit of a slot, so neither undoes the other's work.
+    replay.set_horizon(horizon);
+    world.change_each_slot(&mut |slot| {
+        if !slot.state.is_valid() {
+        } else if slot.state.is_anchor() {
+            (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon);
+        } else if per_slot[slot.index].has_copy(&slot.state) {
+            slot.effective_catalog_xmin = slot.effective_catalog_xmin.raised_to(horizon);
+        }
+    });
+    world.recompute_horizons();
+}
+
+/// Redo has ended, and the node is still in recovery. This does not run if there was nothing to redo, so nothing
+/// may depend on it but speed.
+pub fn on_end(world: &dyn World) {
+    let replay = &world.shared().replay;
+    if !replay.is_archive_recovery.get() {
+        return pin::note_unread(world, replay.first.get());
+    }
+    // Without an anchor, the takeover would have to search the WAL before it let any consumer in.
+    if world.enabled() && !anchor::find(world).is_some_and(|anchor| anchor.state.is_valid()) {
+        wait_for_follower(world, || !ask::is_running(world));
+    }
+    world.recompute_for_every_session();
+    replay.has_ended.set(true);
+    world.wake_worker();
+}
+
+/// The catalog_xmin that a standby's hot_standby_feedback is to carry, in place of the oldest of all its slots.
+///
+/// The primary's pin holds the catalog for the anchor and the copies. And for a standby with no physical slot the
+/// primary turns catalog_xmin into a plain xmin, so that an idle slot would keep dead rows in every table.
+pub fn feedback_horizon(world: &dyn World) -> Xid {
+    let per_slot = world.per_slot();
+    let others = world.slots().into_iter().filter(|slot| {
+        slot.state.is_valid() && !slot.state.is_anchor() && !per_slot[slot.index].has_copy(&slot.state)
+    });
+    Xid::oldest(others.map(|slot| slot.effective_catalog_xmin))
+}

@@ -1,0 +1,251 @@
+//! What a node's processes share. It all starts as zeros, and is lost at a restart or a crash.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
+
+use slotguard_model::fork::Fork;
+use slotguard_model::slot::SlotState;
+use slotguard_model::{Lsn, Moment, Timeline, Timestamp, Xid};
+use zerocopy::FromBytes;
+
+#[derive(Default, FromBytes)]
+pub struct Shared {
+    pub worker: WorkerState,
+    pub replay: ReplayState,
+    pub takeover: TakeoverState,
+    pub stats: Stats,
+    /// Grows when a consumer that is decoding must decide anew whether its slot is guarded.
+    pub epoch: AtomicU64,
+}
+
+#[derive(Default, FromBytes)]
+pub struct WorkerState {
+    /// Zero while there is no worker.
+    pub pid: AtomicI32,
+    /// The worker has been told of a change, and has not looked yet.
+    pub nudged: Flag,
+    /// One of those changes is more than a position.
+    pub hurried: Flag,
+    /// The number of the last `ask::Ticket` drawn, and of the last that a whole pass has followed.
+    pub asked: AtomicU64,
+    pub answered: AtomicU64,
+    /// The next pass on a primary is to log every slot.
+    pub wants_whole: Flag,
+}
+
+/// What the startup process tells the follower, and the follower tells back.
+#[derive(Default, FromBytes)]
+pub struct ReplayState {
+    /// The server was started with standby.signal.
+    pub is_standby: Flag,
+    /// It was started as a standby or a restore, so recovery ends in a promotion.
+    pub is_archive_recovery: Flag,
+    /// The timeline that recovery is heading for; zero until redo begins.
+    pub target_timeline: AtomicU32,
+    /// Of the records that the follower must read: the start of the first that was replayed, the start
+    /// of the first that it has not been told of, and the end of the last.
+    pub first: AtomicLsn,
+    pub first_unread: AtomicLsn,
+    pub last_end: AtomicLsn,
+    /// The horizon of the last slotguard record replayed, plus one; zero before there is one.
+    horizon: AtomicU64,
+    /// Redo has ended, and the rest of promotion is a matter of moments.
+    pub has_ended: Flag,
+    /// The copies have been brought up to here.
+    pub applied: AtomicLsn,
+    /// The follower has records waiting, and will come for them within a tick without being woken.
+    pub is_resting: Flag,
+}
+
+impl ReplayState {
+    pub fn horizon(&self) -> Option<Xid> {
+        self.horizon.load(SeqCst).checked_sub(1).map(|xid| Xid(xid as u32))
+    }
+
+    pub fn set_horizon(&self, horizon: Xid) {
+        self.horizon.store(u64::from(horizon.0) + 1, SeqCst);
+    }
+}
+
+/// How far a primary has got with the slots that it had when recovery ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Phase {
+    /// The worker has not read all the records yet, so nobody knows which slots there are to be.
+    Reading,
+    /// Each slot can be used, but for those that the worker has published as held.
+    Holding,
+    /// Every slot is this node's own.
+    Done,
+}
+
+#[derive(Default, FromBytes)]
+pub struct TakeoverState {
+    phase: AtomicU8,
+    /// When somebody first waited for the records to be read.
+    pub first_waited: AtomicMoment,
+    /// Set, to when the records were read, while some slot is held only until the worker gets round to it.
+    pub settling_since: AtomicMoment,
+    /// The fork that this node's copies have come through. `fork_to` is stored last.
+    fork_lsn: AtomicLsn,
+    fork_from: AtomicU32,
+    fork_to: AtomicU32,
+}
+
+impl TakeoverState {
+    pub fn phase(&self) -> Phase {
+        [Phase::Reading, Phase::Holding, Phase::Done][usize::from(self.phase.load(SeqCst))]
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        self.phase.store(phase as u8, SeqCst);
+    }
+
+    pub fn fork(&self) -> Option<Fork> {
+        let to = Some(self.fork_to.load(SeqCst)).filter(|&to| to != 0)?;
+        Some(Fork { lsn: self.fork_lsn.get(), from: Timeline(self.fork_from.load(SeqCst)), to: Timeline(to) })
+    }
+
+    /// For the worker, once in a run of the server.
+    pub fn set_fork(&self, fork: Fork) {
+        self.fork_lsn.set(fork.lsn);
+        self.fork_from.store(fork.from.0, SeqCst);
+        self.fork_to.store(fork.to.0, SeqCst);
+    }
+}
+
+/// The counters of the `stats` view.
+#[derive(Default, FromBytes)]
+pub struct Stats {
+    pub records_written: AtomicU64,
+    pub bytes_written: AtomicU64,
+    pub records_read: AtomicU64,
+    pub bytes_scanned: AtomicU64,
+    pub last_record_at: AtomicTime,
+}
+
+/// What goes with one place in the server's array of slots.
+#[derive(Default, FromBytes)]
+pub struct PerSlot {
+    /// The slot's tag has been written since the worker read it.
+    pub tag_changed: Flag,
+    /// On a standby: the slot here follows the records, so replay may raise its horizon.
+    pub copy: Fingerprint,
+    /// A user's slot here has been decoded from during recovery. Its position is then one of this node's
+    /// history, even if it has streamed on past the promotion.
+    pub decoded_in_recovery: Fingerprint,
+    /// On a primary: `Entry::digest` of the slot's newest record, or zero, and the end and the time of the
+    /// first record that had it. `digest` is stored last.
+    pub digest: AtomicU64,
+    pub digest_lsn: AtomicLsn,
+    pub digest_at: AtomicMoment,
+    /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
+    pub last_used: AtomicTime,
+}
+
+/// A flag on a slot. A mere boolean would pass to another slot that took the same place in the array.
+#[derive(Default, FromBytes)]
+pub struct Fingerprint(AtomicU64);
+
+impl Fingerprint {
+    fn of(key: impl std::hash::Hash) -> u64 {
+        use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(key) | 1
+    }
+
+    pub fn set(&self, key: Option<impl std::hash::Hash>) {
+        self.0.store(key.map_or(0, Fingerprint::of), SeqCst);
+    }
+
+    pub fn matches(&self, key: impl std::hash::Hash) -> bool {
+        let stored = self.0.load(SeqCst);
+        stored != 0 && stored == Fingerprint::of(key)
+    }
+}
+
+impl PerSlot {
+    pub fn set_copy(&self, state: Option<&SlotState>) {
+        self.copy.set(state.map(|state| (state.name, state.restart, state.confirmed)));
+    }
+
+    /// Whether this is the copy that the follower keeps here, where the follower has left it.
+    pub fn has_copy(&self, state: &SlotState) -> bool {
+        self.copy.matches((state.name, state.restart, state.confirmed))
+    }
+
+    /// Says that the standbys get the slot, as `digest` describes it, with the WAL up to `lsn`.
+    pub fn note_recorded(&self, digest: u64, lsn: Lsn, at: Moment) {
+        if self.digest.load(SeqCst) != digest {
+            self.digest_lsn.set(lsn);
+            self.digest_at.set(at);
+            self.digest.store(digest, SeqCst);
+        }
+    }
+}
+
+#[derive(Default, FromBytes)]
+pub struct Flag(AtomicU8);
+
+impl Flag {
+    pub fn get(&self) -> bool {
+        self.0.load(SeqCst) != 0
+    }
+
+    pub fn set(&self, value: bool) {
+        self.0.store(value.into(), SeqCst);
+    }
+
+    pub fn swap(&self, value: bool) -> bool {
+        self.0.swap(value.into(), SeqCst) != 0
+    }
+}
+
+#[derive(Default, FromBytes)]
+pub struct AtomicLsn(AtomicU64);
+
+impl AtomicLsn {
+    pub fn get(&self) -> Lsn {
+        Lsn(self.0.load(SeqCst))
+    }
+
+    pub fn set(&self, lsn: Lsn) {
+        self.0.store(lsn.0, SeqCst);
+    }
+
+    pub fn take(&self) -> Option<Lsn> {
+        Lsn(self.0.swap(0, SeqCst)).get()
+    }
+
+    pub fn set_if_none(&self, lsn: Lsn) {
+        let _ = self.0.compare_exchange(0, lsn.0, SeqCst, SeqCst);
+    }
+}
+
+/// Defines an optional time in shared memory, for which zero stands for none.
+macro_rules! atomic_time {
+    ($name:ident, $time:ident, $atomic:ident) => {
+        #[derive(Default, FromBytes)]
+        pub struct $name($atomic);
+
+        impl $name {
+            pub fn get(&self) -> Option<$time> {
+                Some($time(self.0.load(SeqCst))).filter(|time| time.0 != 0)
+            }
+
+            pub fn set(&self, time: $time) {
+                self.0.store(time.0, SeqCst);
+            }
+
+            pub fn take(&self) -> Option<$time> {
+                Some($time(self.0.swap(0, SeqCst))).filter(|time| time.0 != 0)
+            }
+
+            /// Returns whether it was this call that set it.
+            pub fn set_if_none(&self, time: $time) -> bool {
+                self.0.compare_exchange(0, time.0, SeqCst, SeqCst).is_ok()
+            }
+        }
+    };
+}
+
+atomic_time!(AtomicTime, Timestamp, AtomicI64);
+atomic_time!(AtomicMoment, Moment, AtomicU64);

@@ -1,0 +1,133 @@
+//! This node's slots together with their tags, and which of them a primary guards.
+
+use slotguard_model::Xid;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
+use slotguard_model::slot::{Invalidation, Mark, Persistency, Slot};
+use slotguard_model::tag::Tagged;
+
+use crate::tags;
+use crate::world::World;
+
+/// The slot must have been acquired by this process, or the slots be frozen, for the tag to be its own.
+pub fn with_tag(world: &dyn World, slot: Slot) -> LocalSlot {
+    let tagged = match slot.state.is_logical().then(|| tags::read(world, &slot.name())) {
+        // A copy whose tag has been removed must not pass for a user's slot.
+        Some(Tagged::No) if world.per_slot()[slot.index].has_copy(&slot.state) => Tagged::Damaged,
+        tagged => tagged.unwrap_or(Tagged::No),
+    };
+    LocalSlot { slot, tagged }
+}
+
+pub fn all_with_tags(world: &dyn World) -> Vec<LocalSlot> {
+    let _frozen = world.freeze_slots();
+    world.slots().into_iter().map(|slot| with_tag(world, slot)).collect()
+}
+
+/// On a primary: the fork that the slot's consumer has yet to start at or below.
+pub fn open_fork(world: &dyn World, local: &LocalSlot) -> Option<Fork> {
+    local.tag()?.open_fork(local.state().confirmed, &world.history())
+}
+
+fn mark(local: &LocalSlot) -> Mark {
+    if !local.state().is_logical() || local.slot.persistency == Persistency::Temporary {
+        return Mark::Unguarded;
+    }
+    local.tag().map_or(Mark::None, |tag| tag.mark)
+}
+
+/// Whether a primary guards the slot.
+pub fn is_guarded(world: &dyn World, local: &LocalSlot) -> bool {
+    let by_database = || {
+        let all = all_with_tags(world);
+        all.iter()
+            .zip(guarded(world, &all))
+            .any(|(other, guarded)| guarded && other.slot.index == local.slot.index)
+    };
+    world.enabled() && world.filter().choice(local.state(), mark(local)).unwrap_or_else(by_database)
+}
+
+/// Whether a primary guards each of `all`, which are all of its slots.
+pub fn guarded(world: &dyn World, all: &[LocalSlot]) -> Vec<bool> {
+    if !world.enabled() {
+        return vec![false; all.len()];
+    }
+    world.filter().guarded(&all.iter().map(|local| (local.state(), mark(local))).collect::<Vec<_>>())
+}
+
+/// Leaves the slot in place, unusable and holding nothing.
+pub(crate) fn invalidate(world: &dyn World, slot: &Slot, cause: Invalidation) {
+    world.change_slot(slot, &mut |slot| {
+        slot.state = slot.state.invalidated_by(slot.state.invalidated.unwrap_or(cause));
+        slot.effective_catalog_xmin = Xid::NONE;
+    });
+    world.recompute_horizons();
+    // If this fails the slot stays dirty, and the next checkpoint tries again.
+    world.save_slot(slot).unwrap_or_else(|fault| world.report(&fault));
+}
+
+/// Drops a slot of slotguard's. Returns false if that cannot be done just now.
+pub(crate) fn remove(world: &dyn World, slot: &Slot) -> bool {
+    let dropped = world.failpoint("copy_drop").and_then(|()| world.drop_slot(slot));
+    dropped.inspect_err(|fault| world.report(fault)).unwrap_or(false)
+}
+
+/// The worker's view of the slots, which reads a tag only when it may have changed.
+///
+/// A slot can be dropped and made again between two looks. So a tag is read again whenever its slot looks
+/// different, with state and tag taken while no slot can come or go.
+#[derive(Default)]
+pub(crate) struct SlotCache(Vec<LocalSlot>);
+
+impl SlotCache {
+    /// Makes the next refresh read every tag.
+    pub fn forget(&mut self) {
+        self.0.clear();
+    }
+
+    /// The slots as of the last refresh.
+    pub fn slots(&self) -> &[LocalSlot] {
+        &self.0
+    }
+
+    /// Takes note of slots that this process has moved, so that their tags need not be read again.
+    pub fn note_moved(&mut self, moved: &[Slot]) {
+        for slot in moved {
+            if let Ok(at) = self.0.binary_search_by_key(&slot.index, |local| local.slot.index) {
+                self.0[at].slot = *slot;
+            }
+        }
+    }
+
+    /// Whether no slot and no tag has changed in any way since the last refresh.
+    pub fn is_current(&self, world: &dyn World) -> bool {
+        let now = world.slots();
+        now.len() == self.0.len()
+            && self.0.iter().zip(&now).all(|(old, new)| old.slot == *new && has_its_tag(world, old))
+    }
+
+    pub fn refresh(&mut self, world: &dyn World) -> &[LocalSlot] {
+        if self.is_current(world) {
+            return &self.0;
+        }
+        let _frozen = world.freeze_slots();
+        let mut before = std::mem::take(&mut self.0).into_iter().peekable();
+        for slot in world.slots() {
+            while before.next_if(|old| old.slot.index < slot.index).is_some() {}
+            let is_same = |old: &LocalSlot| (old.slot.index, old.slot.state) == (slot.index, slot.state);
+            self.0.push(match before.next_if(|old| is_same(old) && has_its_tag(world, old)) {
+                Some(old) => LocalSlot { slot, ..old },
+                None => {
+                    world.per_slot()[slot.index].tag_changed.set(false);
+                    with_tag(world, slot)
+                }
+            });
+        }
+        &self.0
+    }
+}
+
+/// Whether reading the tag again would tell nothing new.
+fn has_its_tag(world: &dyn World, cached: &LocalSlot) -> bool {
+    !cached.tagged.is_unusable() && !world.per_slot()[cached.slot.index].tag_changed.get()
+}

@@ -1,0 +1,418 @@
+//! One slot's takeover. Each step looks at the slot as it is now, so it can be done again after a failure or a crash.
+
+use slotguard_model::copy::{self, LocalSlot};
+use slotguard_model::reason::Reason;
+use slotguard_model::record::{Entry, Unpinned};
+use slotguard_model::slot::{HELD_PLUGIN, Invalidation, Persistency, Slot, SlotState};
+use slotguard_model::tag::{Tag, TagKind};
+use slotguard_model::{Lsn, Moment, Name, Xid};
+
+use super::catalog::{CatalogSearch, Finding};
+use super::ending::{self, Ending, Inherited, Plan};
+use crate::copies::Target;
+use crate::prerequisites::Prerequisites;
+use crate::world::{Fault, LogLine, World};
+use crate::{anchor, slots, tags};
+
+/// What all slots share in one review.
+pub struct Review<'a> {
+    pub world: &'a dyn World,
+    pub ending: &'a Ending,
+    pub prerequisites: &'a mut Prerequisites,
+    pub catalog: &'a mut CatalogSearch,
+    /// The anchor and the pin, as far as they exist. Neither ever gets a horizon that was not held before.
+    pub holders: Vec<Slot>,
+    /// No step that takes an fsync begins after this.
+    pub writes_until: Moment,
+    /// The reason of a slot that only waits for its turn.
+    pub not_yet: Reason,
+}
+
+impl Review<'_> {
+    fn has_time(&self) -> Result<(), Reason> {
+        if self.world.now() < self.writes_until { Ok(()) } else { Err(self.not_yet.clone()) }
+    }
+
+    fn reported<T>(&self, outcome: Result<T, Fault>) -> Result<T, Reason> {
+        outcome.inspect_err(|fault| self.world.report(fault)).map_err(Reason::from)
+    }
+}
+
+/// A name that the takeover has not finished with.
+pub struct HeldSlot {
+    name: Name,
+    /// None until the slot has been looked at.
+    plan: Option<Plan>,
+    /// The recorded slot of this name, for as long as there is no plan that has an entry.
+    recorded: Option<Entry>,
+    pub reason: Reason,
+    /// The slot of this name as it was last seen.
+    pub seen: Option<Slot>,
+    progress: Progress,
+}
+
+/// What is remembered from one step to the next.
+#[derive(Default)]
+struct Progress {
+    /// The place of the local slot that is to become the inherited one. If it goes, somebody has dropped it.
+    place: Option<usize>,
+    /// That slot has held the entry's catalog for as long as nothing else has.
+    holds_catalog: bool,
+    /// The end of the WAL when the catalog was last seen to be held.
+    held_at: Lsn,
+    /// Says when the transactions have ended that were running when the slot began to hold its catalog again.
+    older_transactions: Option<Box<dyn Fn() -> bool>>,
+    /// A process that had acquired the slot when it was last changed, and so may have read the old state.
+    early_consumer: Option<i32>,
+}
+
+impl HeldSlot {
+    pub fn new(world: &dyn World, ending: &Ending, name: Name, reason: Reason) -> HeldSlot {
+        let held_at = ending.at.or(ending.replayed.newest().map(|newest| newest.end)).unwrap_or(Lsn::NONE);
+        let recorded = ending.inherited(world, &name).filter(|_| world.enabled());
+        HeldSlot {
+            name,
+            plan: None,
+            recorded,
+            reason,
+            seen: None,
+            progress: Progress { held_at, ..Progress::default() },
+        }
+    }
+
+    /// What the standbys are to be told of the slot.
+    pub fn entry(&self) -> Option<Entry> {
+        match &self.plan {
+            Some(Plan::Inherit(inherited)) => Some(inherited.entry),
+            Some(Plan::Clash(entry)) => Some(**entry),
+            _ => self.recorded,
+        }
+    }
+
+    /// Whether the recorder can log the slot as it is. Only its consumer has to wait, and only for a moment.
+    pub fn is_recordable(&self) -> bool {
+        matches!(self.plan, Some(Plan::Restore(_)))
+    }
+
+    /// Whether a slot has yet to be made for it.
+    pub fn needs_room(&self) -> bool {
+        matches!(self.plan, Some(Plan::Inherit(_))) && self.progress.place.is_none()
+    }
+
+    /// Does what can be done. Returns whether the slot is now none of the takeover's business.
+    pub fn advance(&mut self, review: &mut Review<'_>, local: Option<&LocalSlot>) -> bool {
+        self.seen = local.map(|local| local.slot);
+        let outcome = self.step(review, local);
+        if let Some(slot) = self.seen.filter(|_| self.progress.place.is_some()) {
+            // A slot that is held is not idle.
+            review.world.set_idle_clock(&slot, outcome.is_ok());
+        }
+        outcome.map_err(|reason| self.reason = reason).is_ok()
+    }
+
+    fn step(&mut self, review: &mut Review<'_>, local: Option<&LocalSlot>) -> Result<(), Reason> {
+        let world = review.world;
+        if matches!(self.plan, None | Some(Plan::Undecided(_))) {
+            self.decide(review, local);
+        }
+        let HeldSlot { name, plan, progress, recorded, .. } = self;
+        let Some(plan) = plan else { return Err(review.not_yet.clone()) };
+        // A slot that is not persistent yet is one that a client is trying to make, and will be refused.
+        let lasting = local.filter(|local| local.slot.persistency != Persistency::Ephemeral);
+        match (&mut *plan, lasting) {
+            (Plan::Leave, Some(local)) => give_back(review, local),
+            (Plan::Undecided(fault), _) => {
+                recorded.iter_mut().for_each(|entry| progress.watch_catalog(review, entry, None));
+                Err(fault.clone().into())
+            }
+            (Plan::Drop, Some(local)) => drop_copy(review, local),
+            (Plan::Retag(new), Some(local)) => {
+                review.reported(tags::update(world, &local.slot, |tag| tag.clone_from(new)))
+            }
+            (Plan::Restore(last), Some(local)) => progress.restore(review, local, last.as_deref()),
+            (Plan::Leave | Plan::Drop | Plan::Retag(_) | Plan::Restore(_), None) => Ok(()),
+            (Plan::Clash(entry), Some(local)) => {
+                progress.watch_catalog(review, entry, None);
+                let _ = disguise_users_slot(review, local);
+                Err(Reason::NameClash { name: *name })
+            }
+            (Plan::Clash(entry), None) => {
+                *plan = ending::as_copy(world, **entry, None);
+                self.step(review, local)
+            }
+            (Plan::Inherit(_), None) if progress.place.is_some() => Ok(()),
+            (Plan::Inherit(inherited), Some(local))
+                if progress.place != Some(local.slot.index)
+                    && local.tagged.id() != Some(inherited.entry.id) =>
+            {
+                (*plan, progress.place) = (Plan::Clash(Box::new(inherited.entry)), None);
+                self.step(review, Some(local))
+            }
+            (Plan::Inherit(inherited), lasting) => {
+                progress.place = lasting.map(|local| local.slot.index);
+                progress.inherit(review, inherited, local, &mut self.seen)
+            }
+        }
+    }
+
+    fn decide(&mut self, review: &Review<'_>, local: Option<&LocalSlot>) {
+        let mut plan = review.ending.plan(review.world, &self.name, local);
+        let entry = match &mut plan {
+            Plan::Inherit(inherited) => {
+                self.progress.place = local.map(|local| local.slot.index);
+                // A crash may have come between the disguise and the tag that says what is known of the catalog.
+                self.progress.holds_catalog = local.is_some_and(|local| {
+                    local.state().plugin != HELD_PLUGIN || local.tag().is_some_and(|tag| tag.held.is_some())
+                });
+                Some(&mut inherited.entry)
+            }
+            Plan::Clash(entry) => Some(&mut **entry),
+            _ => None,
+        };
+        // What has been seen of the catalog while the slot's tag could not be read.
+        let meanwhile = self.recorded.filter(|_| self.plan.is_some()).and_then(|entry| entry.unpinned());
+        if let Some(hold) = entry.and_then(|entry| entry.held.as_mut()) {
+            hold.unpinned = Unpinned::union(hold.unpinned, meanwhile);
+        }
+        if !matches!(plan, Plan::Undecided(_)) {
+            self.recorded = None;
+        }
+        self.plan = Some(plan);
+    }
+
+    /// `disable_failover` has been called on the slot. That gives up a recorded slot which has no slot here that could be
+    /// dropped, and leaves a user's slot of that name as it was.
+    pub fn abandon(&mut self) {
+        if self.needs_room() || matches!(self.plan, Some(Plan::Clash(_))) {
+            self.plan = Some(Plan::Leave);
+        }
+    }
+}
+
+impl Progress {
+    fn restore(
+        &mut self,
+        review: &Review<'_>,
+        local: &LocalSlot,
+        last: Option<&Entry>,
+    ) -> Result<(), Reason> {
+        let highest = local.tag().and_then(|tag| tag.highest);
+        // The effective horizon stays as it is: as in the server, one takes effect only once it is on disk.
+        let restored = review.world.change_slot(&local.slot, &mut |slot| {
+            let state = last.map_or(slot.state, |last| copy::restored(&slot.state, &last.state));
+            slot.state = highest.map_or(state, |highest| highest.lift(state));
+        });
+        restored.map_or(Ok(()), |slot| self.outwait_early_consumer(review, local, &slot))
+    }
+
+    /// A consumer reads the slot's state before it comes to the gate. One that had the slot before it was changed
+    /// must be refused there, and come again.
+    fn outwait_early_consumer(
+        &mut self,
+        review: &Review<'_>,
+        before: &LocalSlot,
+        now: &Slot,
+    ) -> Result<(), Reason> {
+        if now.state != *before.state() {
+            self.early_consumer = now.active_pid;
+        }
+        self.early_consumer.take_if(|pid| now.active_pid != Some(*pid));
+        self.early_consumer.map_or(Ok(()), |_| Err(review.not_yet.clone()))
+    }
+
+    /// Takes note if nothing holds the catalog of `entry` now. Vacuum may then remove it at any moment.
+    fn watch_catalog(&mut self, review: &Review<'_>, entry: &mut Entry, copy: Option<&Slot>) {
+        let (horizon, end) = (entry.state.horizon(), review.world.end_of_wal());
+        let by_others = horizon == Xid::NONE || review.holders.iter().any(|holder| holder.holds(horizon));
+        let by_copy = copy.is_some_and(|copy| copy.holds(horizon));
+        self.holds_catalog = by_copy && (self.holds_catalog || by_others);
+        let hold = entry.held.get_or_insert_default();
+        if by_others || self.holds_catalog {
+            self.held_at = end;
+        } else {
+            hold.unpinned =
+                Unpinned::union(hold.unpinned, Some(Unpinned { from: self.held_at, until: None }));
+        }
+        // The copy holds the catalog again, but a vacuum that began before does not know of that.
+        if let Some(unpinned @ Unpinned { until: None, .. }) = &mut hold.unpinned {
+            if !by_copy {
+                self.older_transactions = None;
+            } else if self.older_transactions.get_or_insert_with(|| review.world.watch_transactions())() {
+                (unpinned.until, self.holds_catalog) = (Some(review.world.end_of_records()), true);
+                self.older_transactions = None;
+            }
+        }
+    }
+
+    fn inherit(
+        &mut self,
+        review: &mut Review<'_>,
+        inherited: &mut Inherited,
+        local: Option<&LocalSlot>,
+        seen: &mut Option<Slot>,
+    ) -> Result<(), Reason> {
+        let (world, copy) = (review.world, local.filter(|_| self.place.is_some()));
+        if !world.database_exists(inherited.entry.state.database) {
+            return copy.map_or(Ok(()), |copy| drop_copy(review, copy));
+        }
+        self.watch_catalog(review, &mut inherited.entry, copy.map(|copy| &copy.slot));
+        let usable = check(review, inherited);
+        let Inherited { entry, tag, recorded_at } = &*inherited;
+        let synced =
+            entry.state.failover && copy.is_none_or(|copy| copy.slot.synced || tag.kind == TagKind::Copy);
+        let target = match &usable {
+            Ok(()) => Target { state: entry.state, tag: tag.clone(), synced },
+            Err(_) => Target {
+                state: disguised(world, &entry.state),
+                tag: Tag { held: Some(*entry), ..tag.clone() },
+                synced,
+            },
+        };
+        let written = self.write(review, &target, local);
+        *seen = written.as_ref().ok().copied().or(*seen);
+        usable?;
+        let slot = written?;
+        if entry.state.is_valid() {
+            // With no plugin to load, no server gives a wrong stream, so the slot needs no disguise for this.
+            review.prerequisites.check_plugin(world, entry)?;
+        }
+        copy.map_or(Ok(()), |copy| self.outwait_early_consumer(review, copy, &slot))?;
+        if let Some(lsn) = *recorded_at {
+            world.per_slot()[slot.index].note_recorded(
+                Entry::digest(entry.id, &entry.state, entry.fork),
+                lsn,
+                world.now(),
+            );
+        }
+        Ok(())
+    }
+
+    /// Makes the local slot what `target` says, and returns it.
+    fn write(
+        &mut self,
+        review: &Review<'_>,
+        target: &Target,
+        local: Option<&LocalSlot>,
+    ) -> Result<Slot, Reason> {
+        let world = review.world;
+        let written = match local {
+            Some(_) if self.place.is_none() => Ok(None),
+            Some(copy) if target.is_met_by(world, copy) => return Ok(copy.slot),
+            Some(copy) => {
+                if target.needs_saving(copy) {
+                    review.has_time()?;
+                }
+                let updated = target.update(world, copy);
+                // Whether or not it could be saved, the slot may have changed under a consumer that has acquired it.
+                self.early_consumer = world.reread_slot(&copy.slot).and_then(|slot| slot.active_pid);
+                world.recompute_horizons();
+                updated
+            }
+            None if world.free_places() == 0 => {
+                return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
+            }
+            None => {
+                review.has_time()?;
+                target.create(world).map(Some)
+            }
+        };
+        let slot = review.reported(written)?.ok_or_else(|| review.not_yet.clone())?;
+        self.place = Some(slot.index);
+        Ok(slot)
+    }
+}
+
+/// Whether the slot can be given the state of its entry. If it is proven beyond repair, that state becomes an
+/// invalid one: the slot is then left in place, so that no client makes it anew and silently skips what it lacks.
+fn check(review: &mut Review<'_>, inherited: &mut Inherited) -> Result<(), Reason> {
+    let (world, entry) = (review.world, inherited.entry);
+    let (state, hold) = (entry.state, entry.held.unwrap_or_default());
+    if !state.is_valid() {
+        return Ok(());
+    }
+    if state.is_creating() {
+        lose(world, inherited, &Reason::Creating, Invalidation::WalRemoved);
+        return Ok(());
+    }
+    if let Some(fork) = hold.beyond {
+        return Err(Reason::PositionBeyondFork { confirmed: state.confirmed, fork });
+    }
+    review.prerequisites.check_wal(world, state.restart)?;
+    review.prerequisites.provide_snapshot(world, &entry, &state, &review.ending.replayed)?;
+    let finding = match hold.unpinned {
+        None => return Ok(()),
+        Some(_) if world.skips("searching_the_catalog") => Finding::Damaged(Reason::NoPin),
+        Some(_) if world.skips("checking_the_catalog") => Finding::Intact,
+        Some(Unpinned { until: None, .. }) => {
+            Finding::Unknown(Reason::CheckingCatalog { from: state.restart, read: state.restart })
+        }
+        Some(Unpinned { from, until: Some(until) }) => review.catalog.find(&state, from, until),
+    };
+    match finding {
+        Finding::Intact => inherited.entry.held = Some(Default::default()),
+        Finding::Damaged(why) => lose(world, inherited, &why, Invalidation::RowsRemoved),
+        Finding::Unknown(why) => return Err(why),
+    }
+    Ok(())
+}
+
+fn lose(world: &dyn World, inherited: &mut Inherited, why: &Reason, cause: Invalidation) {
+    let Inherited { entry, tag, recorded_at } = inherited;
+    *entry = Entry {
+        state: entry.state.invalidated_by(cause),
+        snapshot: None,
+        held: Some(Default::default()),
+        ..*entry
+    };
+    (tag.lost, *recorded_at) = (Some(why.detail()), None);
+    let line =
+        LogLine::warning(format!("slotguard has invalidated replication slot \"{}\"", entry.state.name));
+    world.log(line.because(&Reason::LostAtPromotion { why: why.detail() }));
+}
+
+/// A state that holds the name, the WAL and the catalog of `state`, but that no server can decode from. WAL that
+/// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot.
+fn disguised(world: &dyn World, state: &SlotState) -> SlotState {
+    let restart = if state.restart < anchor::oldest_kept(world) { Lsn::NONE } else { state.restart };
+    SlotState { plugin: HELD_PLUGIN, restart, ..*state }
+}
+
+fn drop_copy(review: &Review<'_>, copy: &LocalSlot) -> Result<(), Reason> {
+    review.has_time()?;
+    if !slots::remove(review.world, &copy.slot) {
+        return Err(review.not_yet.clone());
+    }
+    if copy.tag().is_some_and(|tag| tag.system_id != review.world.system_id()) {
+        let name = copy.slot.name();
+        review.world.log(LogLine::info(format!(
+            "slotguard has dropped replication slot \"{name}\", which was a copy from another cluster"
+        )));
+    }
+    Ok(())
+}
+
+/// The recorded slot's consumer would get this slot, and skip rows. The gate refuses it, but only while the library is
+/// loaded. A stream that is running has loaded its plugin, and goes on.
+fn disguise_users_slot(review: &Review<'_>, local: &LocalSlot) -> Result<(), Reason> {
+    let (world, state) = (review.world, local.state());
+    if !state.is_logical() || local.slot.persistency != Persistency::Persistent || state.plugin == HELD_PLUGIN
+    {
+        return Ok(());
+    }
+    review.has_time()?;
+    review.reported(tags::update(world, &local.slot, |tag| {
+        tag.kind = TagKind::Clashing { plugin: state.plugin }
+    }))?;
+    world.change_slot(&local.slot, &mut |slot| slot.state.plugin = HELD_PLUGIN);
+    review.reported(world.save_slot(&local.slot))
+}
+
+/// Undoes [`disguise_users_slot`], as the recorded slot has been given up.
+fn give_back(review: &Review<'_>, local: &LocalSlot) -> Result<(), Reason> {
+    let (world, Some(TagKind::Clashing { plugin })) = (review.world, local.tagged.kind()) else {
+        return Ok(());
+    };
+    world.change_slot(&local.slot, &mut |slot| slot.state.plugin = plugin);
+    review.reported(world.save_slot(&local.slot))?;
+    review.reported(tags::update(world, &local.slot, |tag| tag.kind = TagKind::Unrecorded))
+}

@@ -1,0 +1,188 @@
+//! The background worker: one process, which changes its role with the node.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use slotguard_model::Moment;
+use slotguard_model::logged::Scope;
+use slotguard_model::status::StatusRows;
+
+use crate::announce::Announcer;
+use crate::follower::Follower;
+use crate::recorder::{Inheritance, Recorder};
+use crate::shared::Phase;
+use crate::takeover::Takeover;
+use crate::timing::{MOMENT, TICK};
+use crate::world::{Fault, LogLine, Published, World};
+
+const ANNOUNCE_EVERY: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+enum Role {
+    /// The server has not restored its slots yet, or is in crash recovery.
+    #[default]
+    Waiting,
+    Standby(Box<Follower>),
+    Primary(Box<Primary>),
+}
+
+/// On a primary the recorder looks after the slots that work, and the takeover, beside it, after those that do
+/// not work yet. Neither waits for the other's slots.
+struct Primary {
+    /// None once every slot is this node's own.
+    takeover: Option<Takeover>,
+    recorder: Recorder,
+    /// The records have been read, so the recorder has begun.
+    is_recording: bool,
+}
+
+#[derive(Default)]
+pub struct Worker {
+    role: Role,
+    announcer: Announcer,
+    announced: Option<Moment>,
+}
+
+impl Worker {
+    /// Does what there is to do, answers whoever has asked, and says how long the process may sleep. `reloaded`: it
+    /// has just read its settings again.
+    pub fn pass(&mut self, world: &dyn World, reloaded: bool) -> Duration {
+        let worker = &world.shared().worker;
+        let ticket = worker.asked.load(SeqCst);
+        let asked = ticket > worker.answered.load(SeqCst);
+        self.role.follow_the_node(world);
+        let outcome = self.role.pass(world, asked, reloaded).inspect_err(|fault| world.report(fault));
+        if asked || self.announced.is_none_or(|at| world.since(at) >= ANNOUNCE_EVERY) {
+            let mut status = self.role.status(world);
+            if let (Some(status), Err(fault)) = (&mut status, &outcome) {
+                status.fail(fault.clone().into());
+            }
+            world.set_title(&self.role.activity(world, status.as_ref()));
+            if let Some(status) = status {
+                self.announcer.announce(world, &status);
+                self.announced = Some(world.now());
+                if asked {
+                    world.publish(Published::Status, status);
+                    worker.answered.store(ticket, SeqCst);
+                    world.wake_waiters();
+                }
+            }
+        }
+        outcome.unwrap_or(TICK)
+    }
+
+    /// The process is about to exit.
+    pub fn finish(&mut self, world: &dyn World) {
+        match &mut self.role {
+            Role::Standby(follower) => follower.finish(world),
+            Role::Primary(primary) if primary.is_recording => {
+                let _ = primary.record(world, Scope::Exact, true).inspect_err(|fault| world.report(fault));
+            }
+            Role::Waiting | Role::Primary(_) => {}
+        }
+    }
+}
+
+impl Role {
+    fn follow_the_node(&mut self, world: &dyn World) {
+        let shared = world.shared();
+        *self = match (std::mem::take(self), world.in_recovery()) {
+            (Role::Waiting, true)
+                if shared.replay.is_archive_recovery.get() && world.replayed().is_some() =>
+            {
+                world.log(LogLine::info("slotguard is following the primary's slots"));
+                Role::Standby(Box::new(Follower::resume(world)))
+            }
+            (Role::Waiting, false) if shared.takeover.phase() == Phase::Done => Role::primary(None),
+            (Role::Waiting, false) => Role::primary(Some(Takeover::resume(world))),
+            (Role::Standby(follower), false) => Role::primary(Some(Takeover::after(world, *follower))),
+            (role, _) => role,
+        };
+    }
+
+    fn primary(takeover: Option<Takeover>) -> Role {
+        Role::Primary(Box::new(Primary { takeover, recorder: Recorder::default(), is_recording: false }))
+    }
+
+    fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Result<Duration, Fault> {
+        match self {
+            Role::Waiting => Ok(10 * MOMENT),
+            Role::Standby(follower) => {
+                if reloaded {
+                    follower.prerequisites.backfill.retry_now();
+                }
+                Ok(follower.pass(world, asked || reloaded))
+            }
+            Role::Primary(primary) => primary.pass(world, asked, reloaded),
+        }
+    }
+
+    /// None while the worker can say nothing of the slots.
+    fn status(&self, world: &dyn World) -> Option<StatusRows> {
+        match self {
+            Role::Standby(follower) => Some(follower.status()),
+            Role::Primary(primary) if primary.is_recording => Some(primary.status(world)),
+            Role::Waiting | Role::Primary(_) => None,
+        }
+    }
+
+    fn activity(&self, world: &dyn World, status: Option<&StatusRows>) -> String {
+        let guarded = || status.iter().flat_map(|status| &status.rows).filter(|row| row.guarded);
+        let ready = format!(
+            "{} of {} slots ready",
+            guarded().filter(|row| row.reason.is_none()).count(),
+            guarded().count()
+        );
+        match self {
+            _ if !world.enabled() => "disabled".into(),
+            Role::Waiting => "waiting for recovery".into(),
+            Role::Standby(_) => format!("following, {ready}"),
+            Role::Primary(primary) if !primary.is_recording => "taking over".into(),
+            Role::Primary(_) => format!("recording, {ready}"),
+        }
+    }
+}
+
+impl Primary {
+    fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Result<Duration, Fault> {
+        let mut pause = TICK;
+        if let Some(takeover) = &mut self.takeover {
+            pause = takeover.pass(world, asked, reloaded);
+            // A record written now would say that the slots which are not known yet are gone.
+            if !takeover.has_read() {
+                return Ok(pause);
+            }
+        }
+        if !std::mem::replace(&mut self.is_recording, true) {
+            world.log(LogLine::info("slotguard is recording this primary's slots"));
+        }
+        let scope = if world.shared().worker.wants_whole.swap(false) { Scope::Whole } else { Scope::Changes };
+        pause = pause.min(self.record(world, scope, asked || reloaded)?);
+        if self.recorder.is_current() && self.takeover.take_if(|takeover| takeover.finish(world)).is_some() {
+            // There may be room for the pin only now.
+            return self.record(world, Scope::Changes, true);
+        }
+        Ok(pause)
+    }
+
+    fn record(&mut self, world: &dyn World, scope: Scope, asked: bool) -> Result<Duration, Fault> {
+        let inheritance = self.takeover.as_ref().map_or_else(Inheritance::default, Takeover::inheritance);
+        let outcome = self.recorder.pass(world, scope, asked, &inheritance);
+        if let Some(takeover) = &mut self.takeover {
+            takeover.note_written(self.recorder.take_written());
+        }
+        outcome
+    }
+
+    fn status(&self, world: &dyn World) -> StatusRows {
+        let inheritance = self.takeover.as_ref().map_or_else(Inheritance::default, Takeover::inheritance);
+        let mut rows = self.recorder.rows(world, &inheritance);
+        for mut row in self.takeover.iter().flat_map(Takeover::rows) {
+            row.recorded = self.recorder.recorded(&row.state.name);
+            // A slot that only waits for an early consumer to leave has a row from the recorder too.
+            rows.retain(|other| other.state.name != row.state.name);
+            rows.push(row);
+        }
+        StatusRows { rows, ..StatusRows::default() }
+    }
+}

@@ -1,0 +1,269 @@
+//! What a primary has logged, and from that what it must log next.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::record::{Entry, Record};
+use crate::slot::SlotState;
+use crate::tag::HighestConfirmed;
+use crate::{Lsn, Name, Timestamp, Xid};
+
+/// A guarded slot as the recorder found it.
+#[derive(Clone, Copy, Debug)]
+pub struct Observed {
+    /// Its `snapshot` is still to be found, unless the slot is held.
+    pub entry: Entry,
+    /// A consumer has acquired the slot.
+    pub active: bool,
+}
+
+/// How much a plan must cover.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Scope {
+    /// What changed, but for positions that moved only over slotguard's own records.
+    Changes,
+    /// Every difference.
+    Exact,
+    /// Every slot.
+    Whole,
+}
+
+/// A slot to log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Put {
+    pub entry: Entry,
+    /// The record must carry the slot's snapshot, and `entry.snapshot` is still to be found.
+    pub needs_snapshot: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub puts: Vec<Put>,
+    pub dropped: Vec<Name>,
+    /// More than a position has changed, so the record may not be put off.
+    pub urgent: bool,
+}
+
+impl Plan {
+    pub fn is_empty(&self) -> bool {
+        self.puts.is_empty() && self.dropped.is_empty()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LoggedSlot {
+    pub entry: Entry,
+    /// The end of the newest record that names the slot.
+    pub lsn: Lsn,
+    pub at: Timestamp,
+    /// The slot at rest may have one more record, for its exact position. Without this limit a
+    /// client that polls through SQL would confirm each such record and so ask for the next.
+    owed_exact: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct LoggedSlots {
+    /// The newest entry of each slot that the standbys know of.
+    logged: BTreeMap<Name, LoggedSlot>,
+    /// The start and end of the newest unbroken run of slotguard's own records.
+    own_run: (Lsn, Lsn),
+}
+
+impl LoggedSlots {
+    pub fn get(&self, name: &Name) -> Option<&LoggedSlot> {
+        self.logged.get(name)
+    }
+
+    /// The horizon that the newest records name.
+    pub fn horizon(&self) -> Xid {
+        Xid::oldest(self.logged.values().map(|logged| logged.entry.horizon()))
+    }
+
+    /// The horizon that the newest records will name once `record` is among them.
+    pub fn horizon_after(&self, record: &Record) -> Xid {
+        let named = record.slots.iter().map(|entry| &entry.state.name);
+        let replaced: BTreeSet<&Name> = named.chain(&record.dropped).collect();
+        let kept = self.logged.iter().filter(|(name, _)| !record.whole && !replaced.contains(name));
+        let entries = kept.map(|(_, logged)| &logged.entry).chain(&record.slots);
+        Xid::oldest(entries.map(|entry| entry.horizon()))
+    }
+
+    /// `seen`, with the highest position that was logged for the same slot.
+    pub fn highest(&self, seen: &Entry) -> SlotState {
+        match self.logged.get(&seen.state.name) {
+            Some(last) if last.entry.id == seen.id => {
+                HighestConfirmed::of(&last.entry.state).lift(seen.state)
+            }
+            _ => seen.state,
+        }
+    }
+
+    /// `seen` is every guarded slot.
+    pub fn plan(&mut self, seen: &[Observed], scope: Scope) -> Plan {
+        let mut plan = Plan::default();
+        let mut known = 0;
+        for observed in seen {
+            let mut entry = Entry { state: self.highest(&observed.entry), ..observed.entry };
+            let Some(last) = self.logged.get_mut(&entry.state.name) else {
+                plan.urgent = true;
+                plan.puts.push(Put { entry, needs_snapshot: entry.state.is_usable() });
+                continue;
+            };
+            known += 1;
+            last.owed_exact |= observed.active;
+            let (old, new) = (last.entry, entry.state);
+            let same_start = old.id == entry.id
+                && old.state.restart == new.restart
+                && old.state.is_usable()
+                && new.is_usable();
+            if entry.held.is_none() {
+                entry.snapshot = old.snapshot.filter(|_| same_start);
+            }
+
+            let excused = scope == Scope::Changes
+                && is_echo(self.own_run, &old, &entry)
+                && (observed.active || !last.owed_exact);
+            if scope == Scope::Whole || (entry != old && !excused) {
+                plan.urgent |= !differs_in_position_alone(&old, &entry);
+                let needs_snapshot = new.is_usable() && (scope == Scope::Whole || !same_start);
+                plan.puts.push(Put { entry, needs_snapshot });
+            }
+        }
+        if known < self.logged.len() {
+            let present: BTreeSet<&Name> = seen.iter().map(|s| &s.entry.state.name).collect();
+            plan.dropped = self.logged.keys().filter(|n| !present.contains(n)).copied().collect();
+            plan.urgent = true;
+        }
+        plan
+    }
+
+    /// What to log in place of `entry` when its snapshot cannot be shipped: the last entry, if the
+    /// pin still holds its horizon. A slot that has none is announced as unfinished, so that no standby
+    /// claims to have every slot.
+    pub fn fallback(&self, entry: Entry, is_held: impl Fn(Xid) -> bool) -> Entry {
+        match self.logged.get(&entry.state.name) {
+            Some(last) if last.entry.id == entry.id && is_held(last.entry.horizon()) => last.entry,
+            _ => {
+                let state = SlotState { confirmed: Lsn::NONE, ..entry.state };
+                Entry { state, snapshot: None, ..entry }
+            }
+        }
+    }
+
+    /// `record` is flushed. `start` is the end of the WAL record before it.
+    pub fn commit(&mut self, record: &Record, start: Lsn, end: Lsn) {
+        let mut before = BTreeMap::new();
+        if record.whole {
+            before = std::mem::take(&mut self.logged);
+        }
+        for name in &record.dropped {
+            self.logged.remove(name);
+        }
+        for &entry in &record.slots {
+            let name = entry.state.name;
+            let old = self.logged.get(&name).or_else(|| before.get(&name));
+            let owed_exact = !old.is_some_and(|old| is_echo(self.own_run, &old.entry, &entry));
+            self.logged.insert(name, LoggedSlot { entry, lsn: end, at: record.at, owed_exact });
+        }
+        self.own_run = (if self.own_run.1 == start { self.own_run.0 } else { start }, end);
+    }
+}
+
+/// Whether the consumer has merely confirmed slotguard's own records. Logging that would make a
+/// record for it to confirm, and so on for ever.
+fn is_echo(own_run: (Lsn, Lsn), old: &Entry, new: &Entry) -> bool {
+    let (from, to) = (old.state.confirmed, new.state.confirmed);
+    let rest_is_same = Entry { state: SlotState { confirmed: to, ..old.state }, ..*old } == *new;
+    rest_is_same && from < to && own_run.0 <= from && to <= own_run.1
+}
+
+fn differs_in_position_alone(old: &Entry, new: &Entry) -> bool {
+    let state = old.state.with_positions_of(&new.state);
+    old.state.is_usable() && Entry { state, snapshot: new.snapshot, ..*old } == *new
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::slot::SlotId;
+    use crate::testing::{entry, record};
+
+    /// Logs what is planned as a record of 10 bytes at `start`, if it plans anything.
+    fn step(logged: &mut LoggedSlots, entry: Entry, active: bool, start: u64) -> Option<Entry> {
+        let plan = logged.plan(&[Observed { entry, active }], Scope::Changes);
+        let put = plan.puts.first()?;
+        logged.commit(&record(false, vec![put.entry]), Lsn(start), Lsn(start + 10));
+        Some(put.entry)
+    }
+
+    #[test]
+    fn a_consumer_that_confirms_only_records_causes_no_more() {
+        let mut logged = LoggedSlots::default();
+        assert!(step(&mut logged, entry("s", 10, 90), true, 100).is_some());
+        assert!(step(&mut logged, entry("s", 10, 110), true, 110).is_some());
+        assert!(step(&mut logged, entry("s", 10, 120), true, 120).is_none());
+        assert!(step(&mut logged, entry("s", 10, 130), true, 130).is_some());
+    }
+
+    #[test]
+    fn a_slot_that_comes_to_rest_gets_one_exact_record() {
+        let mut logged = LoggedSlots::default();
+        step(&mut logged, entry("s", 10, 100), true, 100);
+        assert!(step(&mut logged, entry("s", 10, 110), true, 110).is_none());
+        assert!(step(&mut logged, entry("s", 10, 110), false, 110).is_some());
+        assert!(step(&mut logged, entry("s", 10, 120), false, 120).is_none());
+        let seen = [Observed { entry: entry("s", 10, 120), active: false }];
+        assert_eq!(logged.plan(&seen, Scope::Exact).puts.len(), 1);
+    }
+
+    #[test]
+    fn the_highest_position_is_kept_until_two_phase_changes() {
+        let mut logged = LoggedSlots::default();
+        step(&mut logged, entry("s", 10, 90), true, 100);
+        assert_eq!(step(&mut logged, entry("s", 10, 50), true, 200), None);
+        let mut switched = entry("s", 10, 50);
+        (switched.state.two_phase, switched.state.two_phase_at) = (true, Lsn(50));
+        assert_eq!(step(&mut logged, switched, true, 200), Some(switched));
+    }
+
+    #[test]
+    fn a_slot_made_again_is_logged_at_its_own_lower_position() {
+        let mut logged = LoggedSlots::default();
+        step(&mut logged, entry("s", 10, 90), false, 100);
+        let again = Entry { id: SlotId(2), ..entry("s", 10, 50) };
+        let plan = logged.plan(&[Observed { entry: again, active: false }], Scope::Changes);
+        assert_eq!(plan.puts, [Put { entry: again, needs_snapshot: true }]);
+        assert!(plan.urgent);
+    }
+
+    #[test]
+    fn a_snapshot_is_shipped_when_the_restart_point_moves_and_with_the_whole_set() {
+        let mut logged = LoggedSlots::default();
+        let first = Entry { snapshot: Some(Lsn(10)), ..entry("s", 10, 20) };
+        logged.commit(&record(true, vec![first]), Lsn(100), Lsn(110));
+        let mut put = |restart, scope| {
+            let plan = logged.plan(&[Observed { entry: entry("s", restart, 40), active: true }], scope);
+            assert!(!plan.urgent);
+            (plan.puts[0].needs_snapshot, plan.puts[0].entry.snapshot)
+        };
+        assert_eq!(put(10, Scope::Changes), (false, Some(Lsn(10))));
+        assert_eq!(put(30, Scope::Changes), (true, None));
+        assert!(put(10, Scope::Whole).0);
+    }
+
+    #[test]
+    fn the_horizon_covers_slots_that_a_record_does_not_name() {
+        let with_xmin = |name, xmin| {
+            let mut entry = entry(name, 10, 20);
+            entry.state.catalog_xmin = Xid(xmin);
+            entry
+        };
+        let mut logged = LoggedSlots::default();
+        let first = record(true, vec![with_xmin("old", u32::MAX - 1), with_xmin("new", 5)]);
+        logged.commit(&first, Lsn(100), Lsn(110));
+        let mut next = record(false, vec![with_xmin("new", 9)]);
+        assert_eq!(logged.horizon_after(&next), Xid(u32::MAX - 1));
+        next.dropped =
+            logged.plan(&[Observed { entry: next.slots[0], active: false }], Scope::Changes).dropped;
+        assert_eq!(logged.horizon_after(&next), Xid(9));
+    }
+}

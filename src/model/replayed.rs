@@ -1,0 +1,286 @@
+//! The primary's guarded slots at one point of the WAL: every record up to there, folded together.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::reason::Reason;
+use crate::record::{Entry, Protection, Record, Unreadable};
+use crate::{Lsn, Name, Timeline, Timestamp, Xid};
+
+/// A primary logs the whole set when a checkpoint begins. Records are stale once checkpoints have gone
+/// unanswered for this long, which takes at least two: one late answer, or a restart of the worker, must not
+/// make every slot look unsafe to a failover manager.
+pub const STALE_AFTER: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplayedSlot {
+    pub entry: Entry,
+    /// The end, the time and the timeline of the newest record that names the slot.
+    pub lsn: Lsn,
+    pub at: Timestamp,
+    pub timeline: Timeline,
+}
+
+/// The head of the newest record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewestRecord {
+    pub start: Lsn,
+    pub end: Lsn,
+    pub at: Timestamp,
+    pub timeline: Timeline,
+    pub protection: Protection,
+    pub horizon: Xid,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ReplayedSlots {
+    pub(crate) slots: BTreeMap<Name, ReplayedSlot>,
+    /// The files that `slots` name, so that a lost one can be written again.
+    pub(crate) snapshots: BTreeMap<Lsn, Vec<u8>>,
+    pub(crate) newest: Option<NewestRecord>,
+    /// The start of the newest record of the whole set. Until there is one, slots may be missing.
+    pub(crate) whole_at: Option<Lsn>,
+    /// The start of the first record since then that could not be read.
+    pub(crate) unreadable: Option<(Lsn, Unreadable)>,
+    /// When the first and the last of the checkpoints began that no whole set has followed.
+    pub(crate) unanswered: Option<(Timestamp, Timestamp)>,
+    /// The end of the first shutdown checkpoint or end-of-recovery record that no record has followed. Whoever
+    /// wrote the WAL after it may have run without slotguard, and without its pin.
+    pub(crate) restart: Option<Lsn>,
+}
+
+/// What a standby's follower saves, to go on from after a restart.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FollowerState {
+    /// `replayed` holds every record that ends at or before this.
+    pub position: Lsn,
+    /// The WAL and the mapping files from here on are known to be on this node.
+    pub kept_from: Lsn,
+    pub replayed: ReplayedSlots,
+    /// pg_createsubscriber gives a standby a new system identifier, and the old cluster's slots then mean
+    /// nothing to it. Format 1 does not say.
+    pub system_id: Option<u64>,
+    /// The slots of this node that are copies, so that one which has lost its tag is still known for one.
+    pub copies: Vec<Name>,
+}
+
+impl ReplayedSlots {
+    pub fn apply(&mut self, record: Record, start: Lsn, end: Lsn) {
+        let Record { horizon, timeline, at, protection, .. } = record;
+        if record.whole {
+            self.slots.clear();
+            (self.whole_at, self.unreadable, self.unanswered) = (Some(start), None, None);
+        }
+        for name in &record.dropped {
+            self.slots.remove(name);
+        }
+        for entry in record.slots {
+            self.slots.insert(entry.state.name, ReplayedSlot { entry, lsn: end, at, timeline });
+        }
+        if record.whole || !record.dropped.is_empty() || !record.snapshots.is_empty() {
+            self.snapshots.extend(record.snapshots.into_iter().map(|file| (file.lsn, file.bytes)));
+            let named: BTreeSet<Lsn> = self.slots.values().filter_map(|slot| slot.entry.snapshot).collect();
+            self.snapshots.retain(|lsn, _| named.contains(lsn));
+        }
+        self.newest = Some(NewestRecord { start, end, at, timeline, protection, horizon });
+        self.restart = None;
+    }
+
+    /// Whatever that record said is missing here, until the whole set comes again.
+    pub fn note_unreadable(&mut self, start: Lsn, why: Unreadable) {
+        self.unreadable.get_or_insert((start, why));
+    }
+
+    /// Forgets that records could not be read, and returns where to read again from. This process may run a
+    /// later release than the one that met them.
+    pub fn retry_unreadable(&mut self) -> Option<Lsn> {
+        let (start, _) = self.unreadable.take()?;
+        Some(self.newest.map_or(start, |newest| newest.end.min(start)))
+    }
+
+    /// An online checkpoint that began at `redo`.
+    pub fn note_checkpoint(&mut self, redo: Lsn, began: Timestamp) {
+        if self.whole_at.is_none_or(|whole_at| whole_at < redo) {
+            self.unanswered = Some((self.unanswered.map_or(began, |(first, _)| first), began));
+        }
+    }
+
+    /// A shutdown checkpoint or an end-of-recovery record that ends at `end`.
+    pub fn note_restart(&mut self, end: Lsn) {
+        self.restart.get_or_insert(end);
+    }
+
+    /// The primary runs below `wal_level = logical`, which it cannot do with a logical slot.
+    pub fn note_wal_level_lowered(&mut self) {
+        self.slots.clear();
+        self.snapshots.clear();
+    }
+
+    pub fn get(&self, name: &Name) -> Option<&ReplayedSlot> {
+        self.slots.get(name)
+    }
+
+    pub fn slots(&self) -> impl Iterator<Item = &ReplayedSlot> {
+        self.slots.values()
+    }
+
+    pub fn snapshot(&self, lsn: Lsn) -> Option<&[u8]> {
+        self.snapshots.get(&lsn).map(Vec::as_slice)
+    }
+
+    pub fn newest(&self) -> Option<NewestRecord> {
+        self.newest
+    }
+
+    /// Whether a slot that is not here is known not to be guarded.
+    pub fn is_complete(&self) -> bool {
+        self.whole_at.is_some() && self.unreadable.is_none()
+    }
+
+    pub fn is_switched_off(&self) -> bool {
+        self.newest.is_some_and(|newest| newest.protection == Protection::Off)
+    }
+
+    /// Where the WAL must be read from to build all this anew, if that is worth keeping WAL for.
+    pub fn rebuild_from(&self) -> Option<Lsn> {
+        self.whole_at.filter(|_| self.unreadable.is_none() && self.silence().is_none())
+    }
+
+    fn silence(&self) -> Option<Duration> {
+        let (first, last) = self.unanswered?;
+        Some(last.since(first)).filter(|silence| *silence >= STALE_AFTER)
+    }
+
+    /// From where, in the WAL that ends at `end`, the primary is not known to have had its pin in place for
+    /// these entries. None if it is known to have had it throughout.
+    ///
+    /// A worker that is merely silent has left the pin in place, unless it has died and somebody has dropped
+    /// the pin. So the stretch is empty then: a pruning anywhere counts as damage, but a rewrite does not.
+    pub fn unpinned_from(&self, end: Lsn) -> Option<Lsn> {
+        let without_pin = self.newest.filter(|newest| newest.protection == Protection::Unpinned);
+        let starts = [
+            self.unreadable.map(|(start, _)| start),
+            without_pin.map(|newest| self.whole_at.unwrap_or(newest.start)),
+            self.restart.filter(|&restart| restart < end),
+            self.silence().map(|_| end),
+        ];
+        starts.into_iter().flatten().min()
+    }
+
+    /// Why no entry can be called ready on a standby that has replayed up to `end`, on `timeline`.
+    pub fn problem(&self, end: Lsn, timeline: Timeline) -> Option<Reason> {
+        if let Some((lsn, why)) = self.unreadable {
+            return Some(Reason::UnreadableRecord { lsn, why });
+        }
+        let newest = self.newest?;
+        let restart = self.restart.filter(|&restart| restart < end || timeline != newest.timeline);
+        match (newest.protection, self.silence(), restart) {
+            (Protection::Off, ..) => Some(Reason::PrimaryDisabled),
+            (_, Some(silence), _) => Some(Reason::Stale { last: newest.end, seconds: silence.as_secs() }),
+            (_, _, Some(restart)) => Some(Reason::Restarted { last: newest.end, restart, timeline }),
+            (Protection::Unpinned, None, None) => Some(Reason::NoPin),
+            (Protection::Pinned, None, None) => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Snapshot;
+    use crate::testing::{entry, record};
+
+    fn seconds(count: i64) -> Timestamp {
+        Timestamp(count * 1_000_000)
+    }
+
+    fn replayed() -> ReplayedSlots {
+        let mut replayed = ReplayedSlots::default();
+        replayed.apply(record(true, vec![entry("a", 10, 20), entry("b", 10, 20)]), Lsn(100), Lsn(110));
+        replayed
+    }
+
+    #[test]
+    fn a_whole_set_drops_what_it_does_not_name() {
+        let mut replayed = replayed();
+        replayed.apply(record(false, vec![entry("a", 10, 30)]), Lsn(200), Lsn(210));
+        assert_eq!(replayed.slots().count(), 2);
+        replayed.apply(record(true, vec![entry("a", 10, 30)]), Lsn(300), Lsn(310));
+        assert!(replayed.get(&"b".into()).is_none());
+    }
+
+    #[test]
+    fn changes_alone_do_not_make_the_set_complete() {
+        let mut replayed = ReplayedSlots::default();
+        replayed.apply(record(false, vec![entry("a", 10, 20)]), Lsn(100), Lsn(110));
+        assert!(!replayed.is_complete() && replayed.problem(Lsn(1000), Timeline(1)).is_none());
+    }
+
+    #[test]
+    fn snapshots_are_kept_only_while_a_slot_names_them() {
+        let mut replayed = replayed();
+        for lsn in [Lsn(30), Lsn(40)] {
+            let mut next = record(false, vec![Entry { snapshot: Some(lsn), ..entry("a", lsn.0, 50) }]);
+            next.snapshots.push(Snapshot { lsn, bytes: vec![7] });
+            replayed.apply(next, Lsn(200), Lsn(210));
+        }
+        assert_eq!((replayed.snapshot(Lsn(30)), replayed.snapshot(Lsn(40))), (None, Some(&[7][..])));
+    }
+
+    #[test]
+    fn one_late_answer_is_not_staleness_however_far_apart_checkpoints_are() {
+        let mut replayed = replayed();
+        replayed.note_checkpoint(Lsn(90), seconds(0));
+        replayed.note_checkpoint(Lsn(500), seconds(3600));
+        assert_eq!(replayed.problem(Lsn(1000), Timeline(1)), None);
+    }
+
+    #[test]
+    fn unanswered_checkpoints_and_time_make_records_stale_until_a_whole_set() {
+        let mut replayed = replayed();
+        for (redo, began) in [(200, 0), (300, 1), (400, 14)] {
+            replayed.note_checkpoint(Lsn(redo), seconds(began));
+            assert_eq!(replayed.problem(Lsn(1000), Timeline(1)), None);
+        }
+        replayed.note_checkpoint(Lsn(500), seconds(15));
+        assert_eq!(
+            replayed.problem(Lsn(1000), Timeline(1)),
+            Some(Reason::Stale { last: Lsn(110), seconds: 15 })
+        );
+        assert_eq!(replayed.rebuild_from(), None);
+        replayed.apply(record(true, vec![]), Lsn(600), Lsn(610));
+        assert_eq!(replayed.problem(Lsn(1000), Timeline(1)), None);
+    }
+
+    #[test]
+    fn an_unreadable_record_is_a_problem_until_a_whole_set() {
+        let mut replayed = replayed();
+        replayed.note_unreadable(Lsn(200), Unreadable::UnknownVersion(9));
+        replayed.apply(record(false, vec![entry("a", 10, 30)]), Lsn(300), Lsn(310));
+        assert_eq!(replayed.problem(Lsn(1000), Timeline(1)).unwrap().code(), "unknown_version");
+        replayed.apply(record(true, vec![]), Lsn(400), Lsn(410));
+        assert!(replayed.is_complete() && replayed.problem(Lsn(1000), Timeline(1)).is_none());
+    }
+
+    #[test]
+    fn wal_after_a_restart_of_the_primary_is_unpinned_until_its_first_record() {
+        let mut replayed = replayed();
+        replayed.note_restart(Lsn(200));
+        assert_eq!((replayed.problem(Lsn(200), Timeline(1)), replayed.unpinned_from(Lsn(200))), (None, None));
+        assert_eq!(replayed.problem(Lsn(200), Timeline(2)).unwrap().code(), "stale");
+        replayed.note_restart(Lsn(300));
+        assert_eq!(replayed.problem(Lsn(300), Timeline(1)).unwrap().code(), "stale");
+        assert_eq!(replayed.unpinned_from(Lsn(300)), Some(Lsn(200)));
+        replayed.apply(record(true, vec![]), Lsn(400), Lsn(410));
+        assert_eq!((replayed.problem(Lsn(500), Timeline(1)), replayed.unpinned_from(Lsn(500))), (None, None));
+    }
+
+    #[test]
+    fn records_that_could_not_be_read_are_tried_again_from_the_last_good_one() {
+        let mut replayed = replayed();
+        replayed.note_unreadable(Lsn(200), Unreadable::UnknownVersion(9));
+        assert_eq!((replayed.retry_unreadable(), replayed.retry_unreadable()), (Some(Lsn(110)), None));
+    }
+}

@@ -1,5 +1,0 @@
-//! The worker on a primary.
-
-pub mod pin;
-pub mod recorder;
-mod snapshots;

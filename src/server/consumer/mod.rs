@@ -1,0 +1,10 @@
+//! What runs in a consumer's own process.
+
+pub mod barrier;
+pub mod commands;
+pub mod senders;
+pub mod session;
+pub mod standbys;
+pub mod stream;
+pub mod subscription;
+pub mod walsender;

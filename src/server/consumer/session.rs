@@ -1,0 +1,125 @@
+//! One run of decoding: what must hold before each record is decoded.
+//!
+//! Nothing that depends on a record leaves the server before the record is decoded, not even its
+//! position in a keepalive. So holding each record until the quorum has flushed its end closes every
+//! way out at once.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+
+use slotguard_engine::slots::{is_guarded, with_tag};
+use slotguard_engine::{ask, gate};
+use slotguard_model::Lsn;
+use slotguard_model::slot::Slot;
+use slotguard_pg::decoding::{Decoding, DecodingId};
+use slotguard_pg::{server, slots};
+
+use super::barrier::{Wait, Waiter};
+use super::{commands, stream};
+use crate::server::error::OrRaise;
+use crate::server::node::NODE;
+use crate::server::settings;
+use crate::server::shared::memory;
+
+#[derive(Clone, Copy)]
+struct Session {
+    decoding: DecodingId,
+    /// A timeline in this node's history begins before its parent does. See `Decoding::keep_to`.
+    has_early_fork: bool,
+    /// It is the search for a new slot's start.
+    creates: bool,
+    /// Before a record that ends beyond this, the gate must hear that the slot's fork is being passed.
+    fork: Lsn,
+    /// Records that end at or before this need no further look.
+    clear_to: Lsn,
+    /// The [`stamp`] under which the slot was found to be guarded and recorded, or not guarded.
+    stamp: Option<u64>,
+}
+
+thread_local! {
+    static SESSION: Cell<Option<Session>> = const { Cell::new(None) };
+}
+
+/// Changes with anything that decides whether a slot is guarded, or what its barrier is.
+fn stamp() -> u64 {
+    memory().engine().epoch.load(Relaxed) + settings::generation()
+}
+
+/// Returns whether the record that ends at `end` is to be decoded, once it may be.
+pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
+    // This test is the whole cost of a record that need not wait.
+    let is_clear = SESSION.get().is_some_and(|session| {
+        end <= session.clear_to && session.decoding == decoding.id() && session.stamp == Some(stamp())
+    });
+    let decodes = is_clear || wait_until_clear(decoding, end);
+    if SESSION.get().is_some_and(|session| session.has_early_fork) {
+        decoding.keep_to(&NODE.history());
+    }
+    decodes
+}
+
+fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
+    let local = with_tag(NODE, slot);
+    gate::check_slot(NODE, &local).or_raise();
+    decoding.on_end(end);
+    Session {
+        decoding: decoding.id(),
+        has_early_fork: !NODE.history().0.is_sorted_by_key(|(_, begin)| *begin),
+        creates: slot.state.is_creating(),
+        fork: gate::free_until(NODE, &local),
+        clear_to: Lsn::NONE,
+        stamp: None,
+    }
+}
+
+/// Waits until the record that ends at `end` may be decoded. Returns false if it must not be, because
+/// the client has ended the stream.
+fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
+    let Some(slot) = slots::mine() else { return true };
+    let known = SESSION.get().filter(|session| session.decoding == decoding.id());
+    let mut session = known.unwrap_or_else(|| begin(decoding, slot));
+    if end > session.fork {
+        gate::pass_fork(NODE, &slot, stream::is_logical() || commands::takes_changes());
+        (session.fork, session.stamp) = (Lsn::MAX, None);
+    }
+    SESSION.set(Some(session));
+    let mut wait =
+        Wait::new(if stream::is_logical() { Waiter::Streaming(decoding) } else { Waiter::Command });
+    while !stream::client_is_done() {
+        let now = stamp();
+        if session.stamp != Some(now) {
+            // The search for a new slot's start hands out nothing. What follows it is held instead.
+            let is_free =
+                session.creates || server::in_recovery() || !is_guarded(NODE, &with_tag(NODE, slot));
+            if !is_free && !wait.for_record(&slot.name()) {
+                continue;
+            }
+            // The consumer knows of its own position already.
+            session.clear_to = if is_free { Lsn::MAX } else { slot.state.confirmed };
+            session.stamp = Some(now);
+            // The quorum has the slot's record, and so its position.
+            stream::limit_keepalives(Some(Lsn::MAX));
+            if session.creates {
+                ask::hurry(NODE);
+            }
+        }
+        if end > session.clear_to {
+            session.clear_to = wait.for_wal(end).unwrap_or(Lsn::NONE);
+        }
+        if end <= session.clear_to {
+            SESSION.set(Some(Session { clear_to: session.clear_to.min(session.fork), ..session }));
+            return true;
+        }
+    }
+    // The record is being passed over, and the server will count it as sent.
+    stream::limit_keepalives(None);
+    false
+}
+
+/// The slot has been made, or has moved.
+fn end(decoding: DecodingId) {
+    if let Some(session) = SESSION.get().filter(|session| session.decoding == decoding) {
+        SESSION.set(None);
+        if session.creates { ask::hurry(NODE) } else { ask::nudge(NODE) }
+    }
+}

@@ -1,0 +1,196 @@
+//! What can go wrong for a client, and the words for it.
+
+use pgrx::PgSqlErrorCode::*;
+use slotguard_engine::gate::Refusal;
+use slotguard_engine::world::Fault;
+use slotguard_model::fork::Fork;
+use slotguard_model::prepared::Prepared;
+use slotguard_model::reason::Reason;
+use slotguard_model::slot::Invalidation;
+use slotguard_model::{Lsn, Name};
+use slotguard_pg::log::Message;
+
+#[derive(Debug)]
+pub enum Error {
+    NotPreloaded,
+    MayNotChange,
+    MayNotRead,
+    InRecovery {
+        function: &'static str,
+    },
+    InTransactionBlock {
+        function: &'static str,
+    },
+    BadArgument {
+        name: &'static str,
+        problem: String,
+    },
+    NoSuchSlot(String),
+    Physical(Name),
+    Temporary(Name),
+    Invalidated(Name, Invalidation),
+    BeingCreated(Name, Option<i32>),
+    /// slotguard cannot do its work here.
+    Unable(Reason),
+    TimedOut {
+        waiting_for: String,
+    },
+    Undelivered {
+        slot: Name,
+        transaction: Box<Prepared>,
+        two_phase_at: Lsn,
+        timed_out: bool,
+    },
+    TwoPhaseWithFailover,
+    TwoPhasePending {
+        subscription: String,
+    },
+    /// The gate has turned a consumer away.
+    Refused(Refusal),
+    ShuttingDown,
+    Fault(Fault),
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Error {
+        Error::Fault(fault)
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Error {
+        Error::Refused(refusal)
+    }
+}
+
+pub trait OrRaise<T> {
+    fn or_raise(self) -> T;
+}
+
+impl<T, E: Into<Error>> OrRaise<T> for Result<T, E> {
+    fn or_raise(self) -> T {
+        self.unwrap_or_else(|error| error.into().message().error())
+    }
+}
+
+impl Error {
+    pub fn message(self) -> Message {
+        match self {
+            Error::NotPreloaded => wrong_state("slotguard is not preloaded")
+                .detail("Its worker and its hooks can be installed only when the server starts.")
+                .hint("Add shared_preload_libraries = 'slotguard' to postgresql.conf, and restart."),
+            Error::MayNotChange => Message::coded(ERRCODE_INSUFFICIENT_PRIVILEGE, "permission denied to change replication slots")
+                .detail("Only superusers and roles with the REPLICATION attribute may do this.")
+                .hint("Have a superuser run ALTER ROLE ... REPLICATION."),
+            Error::MayNotRead => Message::coded(ERRCODE_INSUFFICIENT_PRIVILEGE, "permission denied to read slotguard's state")
+                .detail("Only superusers, roles with the REPLICATION attribute and members of pg_monitor may do this.")
+                .hint("Have a superuser run GRANT pg_monitor TO ...."),
+            Error::InRecovery { function } => wrong_state(format!("slotguard.{function}() cannot run during recovery"))
+                .detail("A standby's slots follow the primary's.")
+                .hint("Call it on the primary."),
+            Error::InTransactionBlock { function } => {
+                Message::coded(ERRCODE_ACTIVE_SQL_TRANSACTION, format!("slotguard.{function}() cannot drop inside a transaction block"))
+                    .detail("A drop cannot be rolled back.")
+                    .hint("Call it as a statement of its own, or with dry_run => true.")
+            }
+            Error::BadArgument { name, problem } => Message::coded(ERRCODE_INVALID_PARAMETER_VALUE, format!("invalid value for {name}"))
+                .detail(problem)
+                .hint("\\df+ slotguard.* describes each function."),
+            Error::NoSuchSlot(slot) => Message::coded(ERRCODE_UNDEFINED_OBJECT, format!("replication slot \"{slot}\" does not exist"))
+                .detail("This node has no slot of that name.")
+                .hint("pg_replication_slots lists the slots, and slotguard.create_slot() makes one."),
+            Error::Physical(slot) => wrong_state(format!("replication slot \"{slot}\" is physical"))
+                .detail("slotguard guards logical slots only.")
+                .hint("After a failover, create each standby's physical slot on the new primary."),
+            Error::Temporary(slot) => Message::coded(ERRCODE_FEATURE_NOT_SUPPORTED, format!("replication slot \"{slot}\" is temporary"))
+                .detail(Reason::Temporary.detail())
+                .hint(Reason::Temporary.hint()),
+            Error::Invalidated(slot, cause) => wrong_state(format!("replication slot \"{slot}\" has been invalidated"))
+                .detail(format!("The cause is {cause}."))
+                .hint(Reason::Invalidated { cause }.hint()),
+            Error::BeingCreated(slot, holder) => Message::coded(ERRCODE_OBJECT_IN_USE, format!("replication slot \"{slot}\" is in use"))
+                .detail(format!("Process {} is still creating it.", holder.unwrap_or_default()))
+                .hint("Try again when it has been created."),
+            Error::Unable(reason) => wrong_state(format!("slotguard cannot do that now: {}", reason.code()))
+                .detail(reason.detail())
+                .hint(reason.hint()),
+            Error::TimedOut { waiting_for } => Message::coded(ERRCODE_QUERY_CANCELED, "slotguard timed out")
+                .detail(format!("It was waiting for {waiting_for}."))
+                .hint("Nothing was changed. Remove the cause, or pass a longer timeout."),
+            Error::Undelivered { slot, transaction, two_phase_at, timed_out } => {
+                let code = if timed_out { ERRCODE_QUERY_CANCELED } else { ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE };
+                Message::coded(code, format!("failover cannot be enabled on replication slot \"{slot}\" yet"))
+                    .detail(undelivered(&transaction, two_phase_at))
+                    .hint("Let the slot's consumer get that far, and call again, or pass a timeout to wait for it.")
+            }
+            Error::TwoPhaseWithFailover => {
+                Message::coded(ERRCODE_FEATURE_NOT_SUPPORTED, "two_phase cannot be switched on together with failover")
+                    .detail("The server's slot sync can lose a transaction that is prepared before two_phase takes effect.")
+                    .hint("Use two_phase alone at first. Once it is ready (pg_subscription.subtwophasestate is 'e'), failover can be enabled with ALTER SUBSCRIPTION.")
+            }
+            Error::TwoPhasePending { subscription } => {
+                wrong_state(format!("failover cannot be enabled for subscription \"{subscription}\" while its two_phase is pending"))
+                    .detail("The server's slot sync can lose a transaction that is prepared before two_phase takes effect.")
+                    .hint("Enable the subscription until pg_subscription.subtwophasestate is 'e', then disable it and try again.")
+            }
+            Error::Refused(refusal) => refused(refusal),
+            Error::ShuttingDown => Message::coded(ERRCODE_ADMIN_SHUTDOWN, "terminating connection because the server is shutting down")
+                .detail("The consumer was waiting for slotguard.barrier. It has lost nothing."),
+            Error::Fault(fault) => Message::coded(ERRCODE_IO_ERROR, fault.to_string())
+                .detail("slotguard cannot guard the slot without it.")
+                .hint("Remove the cause, and try again."),
+        }
+    }
+}
+
+fn wrong_state(text: impl Into<String>) -> Message {
+    Message::coded(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, text)
+}
+
+fn refused(refusal: Refusal) -> Message {
+    match refusal {
+        Refusal::CopyInRecovery(slot) => wrong_state(format!("replication slot \"{slot}\" cannot be used during recovery"))
+            .detail("slotguard keeps it as a copy of the primary's slot.")
+            .hint("Connect to the primary, or promote this node first."),
+        Refusal::OwnSlot(slot) => wrong_state(format!("replication slot \"{slot}\" cannot be used for decoding"))
+            .detail("It is slotguard's own, and only holds WAL.")
+            .hint("Use another slot."),
+        Refusal::NotTakenOver(slot) => wrong_state(format!("replication slot \"{slot}\" is not up to date yet"))
+            .detail("Recovery has ended, and slotguard's worker has yet to read which slots there are to be, and in what state.")
+            .hint("Try again. If this lasts, run slotguard.check(), or set slotguard.enabled = off to use the slot as it is."),
+        Refusal::Held(slot, reason) => wrong_state(format!("replication slot \"{slot}\" is held: {}", reason.code()))
+            .detail(reason.detail())
+            .hint(reason.hint()),
+        Refusal::TagUnreadable(fault) => Error::Fault(fault).message(),
+        Refusal::Diverged { slot, start, fork, confirmed } => {
+            let Fork { lsn, from, to } = fork;
+            let hint = if confirmed <= lsn {
+                format!(
+                    "Undo what the consumer received after {lsn}, and start it at {lsn}. On a subscriber: disable the subscription, run SELECT pg_replication_origin_advance('pg_' || oid, '{lsn}') FROM pg_subscription WHERE subslotname = '{slot}', and enable it. For any other client: set its stored position to {lsn}."
+                )
+            } else {
+                format!(
+                    "The slot has been moved on to {confirmed}, and cannot send what came before. If the consumer did get everything since {lsn} from this server, let it in once with slotguard.on_divergence = warning. Otherwise it needs a new initial copy."
+                )
+            };
+            wrong_state(format!("the consumer of replication slot \"{slot}\" is ahead of the failover"))
+                .detail(format!(
+                    "It asks to start at {start}, but timeline {to} forked off timeline {from} at {lsn}. It has transactions that this server never had, and starting there would skip ones that it has."
+                ))
+                .hint(hint)
+        }
+    }
+}
+
+pub fn undelivered(transaction: &Prepared, two_phase_at: Lsn) -> String {
+    let Prepared { xid, gid, lsn, committed } = transaction;
+    let until = match committed {
+        Some(end) => format!("The slot must be consumed up to {end}."),
+        None => format!(
+            "It must be committed or rolled back, and the slot consumed past that, beyond {two_phase_at}."
+        ),
+    };
+    format!(
+        "Transaction '{gid}' (xid {xid}) was prepared at {lsn}, before two_phase took effect at {two_phase_at}, and has not been delivered. {until}"
+    )
+}

@@ -1,0 +1,170 @@
+//! The backfill process: fetches a run of WAL segments into `pg_wal`, and exits.
+//!
+//! It is a process of its own so that a dead or frozen upstream holds up nothing else. It tries
+//! primary_conninfo and restore_command, the second for what the first has left missing.
+//!
+//! It goes from the newest segment to the oldest, so that wherever it stops, `pg_wal` has no gap. A gap would stall
+//! the WAL summarizer of 17 and later, and with it all removal of WAL.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use slotguard_engine::files;
+use slotguard_engine::world::Fault;
+use slotguard_model::fork::History;
+use slotguard_model::{Lsn, conninfo, printable};
+use slotguard_pg::upstream::{self, Connection};
+use slotguard_pg::wal::{self, PAGE_SIZE, Segment};
+use slotguard_pg::{process, server, wait};
+
+use super::node::{NODE, catch, sources};
+use super::shared::{line, memory};
+
+/// Whatever name the standby's own connection has, this one must not be taken for it.
+const APPLICATION_NAME: &str = "slotguard_backfill";
+
+/// The server removes files of this prefix when it starts after a crash.
+fn draft_path() -> PathBuf {
+    format!("pg_wal/xlogtemp.slotguard.{}", process::pid()).into()
+}
+
+pub fn run() -> ! {
+    process::at_exit(|| {
+        process::end_children();
+        let _ = fs::remove_file(draft_path());
+    });
+    let order = memory().fetch.read(|fetch| fetch[0]);
+    let history = wal::history(order.timeline);
+    let missing = || {
+        let wanted = (Segment::of(order.first).0..Segment::of(order.end).0).rev().map(Segment);
+        wanted.filter(|&segment| !path_of(segment, &history).exists())
+    };
+    process::set_title(&format!("fetching {} to {}", order.first, order.end));
+
+    let from_upstream = || {
+        let conninfo = sources::primary_conninfo()?;
+        let fault = catch(|| missing().try_for_each(|segment| stream(&conninfo, segment, &history))).err()?;
+        Some(format!("primary_conninfo: {fault}"))
+    };
+    let from_archive = || {
+        let command = sources::restore_command()?;
+        let fault = catch(|| missing().try_for_each(|segment| restore(&command, segment, &history))).err()?;
+        Some(format!("restore_command: {fault}"))
+    };
+    let problems = if order.archive_first {
+        [from_archive(), from_upstream()]
+    } else {
+        [from_upstream(), from_archive()]
+    };
+    let problems: Vec<String> =
+        problems.into_iter().flatten().filter(|_| missing().next().is_some()).collect();
+    memory().fetch.write(|fetch| fetch[0].problem = line(&problems.join("; ")));
+    NODE.wake_worker();
+    process::exit(false)
+}
+
+fn path_of(segment: Segment, history: &History) -> PathBuf {
+    Path::new("pg_wal").join(segment.file_name(segment.timeline(history)))
+}
+
+fn count(bytes: u64) {
+    memory().fetch.write(|fetch| fetch[0].bytes += bytes);
+    memory().counters().bytes_fetched.fetch_add(bytes, Relaxed);
+}
+
+/// Makes the draft the segment's file. Its records are checked when the follower reads them.
+fn install(segment: Segment, history: &History) -> Result<(), Fault> {
+    let (draft, path) = (draft_path(), path_of(segment, history));
+    let name = segment.file_name(segment.timeline(history));
+    let file = File::open(&draft).map_err(|error| Fault::file("open", &draft, error))?;
+    let is_whole = file.metadata().is_ok_and(|metadata| metadata.len() == Segment::size());
+    if !is_whole
+        || !wal::begins_segment(&files::read(NODE, &draft, PAGE_SIZE as usize)?.unwrap_or_default(), segment)
+    {
+        return Err(Fault::new(format!("what arrived is not segment {name} of this cluster")));
+    }
+    if server::fsync_enabled() {
+        file.sync_all().map_err(|error| Fault::file("fsync", &draft, error))?;
+    }
+    NODE.failpoint("segment_install")?;
+    wal::mark_archived(&name);
+    // Unlike a rename, a link never replaces a file that is there.
+    fs::hard_link(&draft, &path).map_err(|error| Fault::file("create", &path, error))?;
+    files::remove(NODE, &draft)
+}
+
+/// A walsender sends only forwards, and cannot be told where to stop. So each segment has a connection of its own.
+fn stream(conninfo: &[u8], segment: Segment, history: &History) -> Result<(), Fault> {
+    if !Connection::can_parse(conninfo).map_err(Fault::new)? {
+        return Err(Fault::new("it is not a valid connection string"));
+    }
+    let opened = Connection::open(&conninfo::with(conninfo, "application_name", APPLICATION_NAME));
+    let mut connection =
+        opened.map_err(|message| Fault::new(printable(&conninfo::without_secrets(&message, conninfo))))?;
+    if connection.system_id() != Some(server::system_id()) {
+        return Err(Fault::new("the server there belongs to another cluster"));
+    }
+    let (timeline, mut position, end) = (segment.timeline(history), segment.start(), segment.next().start());
+    let ended = |position: Lsn| {
+        Fault::new(format!("the server there has no WAL of timeline {timeline} at {position}"))
+    };
+    if !connection.start(position, timeline) {
+        return Err(ended(position));
+    }
+    let draft = draft_path();
+    let mut file = File::create(&draft).map_err(|error| Fault::file("create", &draft, error))?;
+    while position < end {
+        let data = match connection.receive().ok_or_else(|| ended(position))? {
+            [b'w', rest @ ..] if rest.len() >= 24 && rest[..8] == position.0.to_be_bytes() => &rest[24..],
+            [b'k', .., 0] => continue,
+            [b'k', ..] => {
+                // A reply that reports no position, so that nothing takes this for a standby.
+                connection.send(&[&b"r"[..], &[0; 24], &server::now().0.to_be_bytes(), &[0]].concat());
+                continue;
+            }
+            _ => {
+                return Err(Fault::new(format!(
+                    "the server there sent something else than the WAL at {position}"
+                )));
+            }
+        };
+        let part = &data[..data.len().min(end.since(position) as usize)];
+        NODE.failpoint("segment_write")?;
+        file.write_all(part).map_err(|error| Fault::file("write", &draft, error))?;
+        position.0 += part.len() as u64;
+        count(part.len() as u64);
+    }
+    drop(connection);
+    install(segment, history)
+}
+
+fn restore(command: &[u8], segment: Segment, history: &History) -> Result<(), Fault> {
+    let (draft, name) = (draft_path(), segment.file_name(segment.timeline(history)));
+    files::remove(NODE, &draft)?;
+    // The command is never quoted in a message: it may hold a secret.
+    let command = upstream::restore_command(command, &draft.to_string_lossy(), &name);
+    let failed = |cause: &dyn std::fmt::Display| Fault::new(format!("could not restore {name}: {cause}"));
+    let mut child = Command::new("/bin/sh")
+        .arg("-c")
+        .arg(command)
+        .stdin(Stdio::null())
+        .spawn()
+        .map_err(|error| failed(&error))?;
+    let status = loop {
+        if let Some(status) = child.try_wait().map_err(|error| failed(&error))? {
+            break status;
+        }
+        process::sleep(Duration::from_millis(5));
+        wait::check_for_interrupts();
+    };
+    if !status.success() {
+        return Err(failed(&status));
+    }
+    install(segment, history)?;
+    count(Segment::size());
+    Ok(())
+}

@@ -1,0 +1,62 @@
+//! Tells the server which of slotguard's functions to call, and when.
+
+use std::path::Path;
+
+use slotguard_engine::{ask, replay};
+use slotguard_model::Xid;
+use slotguard_pg::hooks::{decode, memory, plugin_error, redo, sql, walreceiver, wire};
+use slotguard_pg::process::{self, Workers};
+use slotguard_pg::server::Preloading;
+
+use super::consumer::{commands, session, stream, subscription, walsender};
+use super::node::NODE;
+use super::shared::Memory;
+use super::{fetcher, worker};
+
+/// Single-user mode has no worker and no consumers. But Patroni has it run crash recovery, and what replay notes
+/// there is needed at the next start.
+pub fn install(mode: Preloading) {
+    let place = match mode {
+        Preloading::Postmaster => |arena: &mut _| place_memory(Memory::lay_out(arena), true),
+        Preloading::SingleUser => |arena: &mut _| place_memory(Memory::lay_out(arena), false),
+    };
+    memory::install(memory::Hooks { measure: |arena| drop(Memory::lay_out(arena)), place });
+    redo::install(redo::Hooks {
+        on_start: |target| replay::on_start(NODE, target),
+        on_record: |record, target| {
+            if let Some(event) = record.primary_event() {
+                replay::on_record(NODE, event, record.start, record.end, target);
+            }
+        },
+        after_database_record: || ask::nudge(NODE),
+        on_end: || replay::on_end(NODE),
+    });
+    if mode == Preloading::SingleUser {
+        return;
+    }
+    decode::install(decode::Hooks { before_record: session::before_record });
+    wire::install(wire::Hooks {
+        on_turn: walsender::on_turn,
+        before_reply: walsender::before,
+        on_copy_done: stream::on_copy_done,
+        keepalive: stream::keepalive,
+    });
+    sql::install(sql::Hooks {
+        before_slot_function: commands::before_slot_function,
+        before_backup_stop: commands::record_for_backup,
+        before_subscription_command: subscription::check,
+    });
+    plugin_error::install(plugin_error::Hooks { explain: commands::explain_plugin_error });
+    walreceiver::install(walreceiver::Hooks {
+        catalog_xmin: |sent| if sent == Xid::NONE { sent } else { replay::feedback_horizon(NODE) },
+    });
+    process::register_worker(Workers { worker: worker::run, fetcher: fetcher::run });
+}
+
+/// The startup process has yet to run, so the signal files are as it will find them.
+fn place_memory(memory: Memory, has_worker: bool) {
+    let (replay, is_standby) = (&memory.engine().replay, Path::new("standby.signal").exists());
+    replay.is_standby.set(is_standby);
+    replay.is_archive_recovery.set(is_standby || Path::new("recovery.signal").exists());
+    memory.install(has_worker);
+}

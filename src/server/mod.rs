@@ -1,0 +1,12 @@
+//! The engine on a real server: its traits, the settings, shared memory, and what the hooks call.
+
+pub mod consumer;
+pub mod error;
+mod failpoint;
+mod fetcher;
+pub mod hooks;
+pub mod node;
+pub mod plugins;
+pub mod settings;
+pub mod shared;
+mod worker;

@@ -1,0 +1,47 @@
+//! The settings that the engine goes by.
+
+use std::rc::Rc;
+
+use slotguard_engine::world::Settings;
+use slotguard_model::Name;
+use slotguard_model::filter::Filter;
+use slotguard_model::reason::Reason;
+use slotguard_pg::server;
+
+use super::Server;
+use crate::server::shared::memory;
+use crate::server::{plugins, settings};
+
+impl Settings for Server {
+    fn enabled(&self) -> bool {
+        settings::enabled()
+    }
+
+    fn filter(&self) -> Rc<Filter> {
+        settings::filter()
+    }
+
+    fn refuses_divergence(&self) -> bool {
+        settings::refuses_divergence()
+    }
+
+    fn obstacle(&self) -> Option<Reason> {
+        settings::obstacle(memory().engine().replay.is_standby.get())
+    }
+
+    fn server_syncs_slots(&self) -> bool {
+        server::syncs_slots()
+    }
+
+    fn wal_keep_limit(&self) -> Option<u64> {
+        server::wal_keep_limit().map(|limit| limit.max(server::wal_keep_size()))
+    }
+
+    fn plugin_is_installed(&self, plugin: &Name) -> bool {
+        plugins::is_installed(plugin)
+    }
+
+    fn plugin_is_allowed(&self, plugin: &Name) -> bool {
+        plugins::is_allowed(plugin)
+    }
+}

@@ -1,0 +1,138 @@
+//! The layout of slotguard's shared memory. It is all lost at a restart, and nothing here needs to last.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicU64;
+
+use arrayvec::ArrayString;
+use slotguard_engine::shared::{AtomicMoment, AtomicTime, PerSlot, Shared};
+use slotguard_model::quorum::Peer;
+use slotguard_model::{Lsn, Name, Timeline, Timestamp};
+use slotguard_pg::lock::Lock;
+use slotguard_pg::shmem::{Arena, Doorbell, Locked, Signal};
+use slotguard_pg::{server, slots};
+use zerocopy::FromBytes;
+
+/// Each of the worker's lists has this much room for each of this node's slots, and for 1,024 more: the records can
+/// name slots that this node has no room for.
+const BYTES_PER_ROW: usize = 512;
+
+/// Where each part of the shared memory lies.
+pub struct Memory {
+    engine: &'static [Shared],
+    counters: &'static [Counters],
+    /// One for each place in the server's array of slots.
+    pub per_slot: &'static [PerSlot],
+    /// The worker's latch.
+    pub worker: &'static Doorbell,
+    /// Broadcast when the worker has answered, and when a standby has flushed.
+    pub progress: Signal,
+    /// Whoever writes a slot's tag holds the lock that the slot's place picks.
+    pub tag_locks: Vec<Lock>,
+    pub senders: Locked<Option<Sender>>,
+    /// Encoded `StatusRows`: see `world::Published`.
+    pub status: Locked<u8>,
+    pub held: Locked<u8>,
+    /// The held slots that the worker is to give up.
+    pub abandoned: Locked<Option<Name>>,
+    pub fetch: Locked<FetchOrder>,
+    pub last_error: Locked<(Timestamp, Line)>,
+}
+
+thread_local! {
+    /// Set in the postmaster, and inherited by each process that it forks. With whether there is a worker.
+    static MEMORY: Cell<Option<(&'static Memory, bool)>> = const { Cell::new(None) };
+}
+
+/// Whether slotguard is at work in this server.
+pub fn is_preloaded() -> bool {
+    MEMORY.get().is_some_and(|(_, has_worker)| has_worker)
+}
+
+pub fn memory() -> &'static Memory {
+    MEMORY.get().expect("slotguard is preloaded").0
+}
+
+impl Memory {
+    pub fn lay_out(arena: &mut Arena) -> Memory {
+        let list_size = (slots::limit() + 1024) * BYTES_PER_ROW;
+        Memory {
+            engine: arena.atomics(1),
+            counters: arena.atomics(1),
+            per_slot: arena.atomics(slots::limit()),
+            worker: arena.doorbell(),
+            progress: arena.signal(),
+            tag_locks: arena.locks(32),
+            // Half are for standbys that have disconnected.
+            senders: arena.locked(2 * server::max_wal_senders()),
+            status: arena.locked(list_size),
+            held: arena.locked(list_size),
+            abandoned: arena.locked(16),
+            fetch: arena.locked(1),
+            last_error: arena.locked(1),
+        }
+    }
+
+    pub fn install(self, has_worker: bool) {
+        MEMORY.set(Some((Box::leak(Box::new(self)), has_worker)));
+    }
+
+    pub fn engine(&self) -> &'static Shared {
+        &self.engine[0]
+    }
+
+    pub fn counters(&self) -> &'static Counters {
+        &self.counters[0]
+    }
+}
+
+/// What the barrier, the backfill process and the log keep beside the engine's state.
+#[derive(Default, FromBytes)]
+pub struct Counters {
+    /// Set while consumers go on unprotected.
+    pub timed_out_at: AtomicTime,
+    /// When the longest wait began, and when a consumer last said that it is still waiting.
+    pub waiting_since: AtomicTime,
+    pub waiting_seen: AtomicMoment,
+    pub barrier_waits: AtomicU64,
+    pub barrier_wait_micros: AtomicU64,
+    pub barrier_timeouts: AtomicU64,
+    pub bytes_fetched: AtomicU64,
+    pub errors: AtomicU64,
+}
+
+/// A line of text in shared memory.
+pub type Line = ArrayString<384>;
+
+/// `text`, cut to fit.
+pub fn line(text: &str) -> Line {
+    Line::from(&text[..text.floor_char_boundary(Line::new().capacity())]).unwrap_or_default()
+}
+
+slotguard_pg::shareable! {
+    /// A walsender.
+    #[derive(Clone, Copy)]
+    pub struct Sender {
+        pub peer: Peer,
+        /// The logical slot that it last made or streamed from.
+        pub logical_slot: Name,
+        /// It has been asked for a base backup.
+        pub takes_backup: bool,
+        /// When it connected, or disconnected if it has.
+        pub since: Timestamp,
+    }
+
+    /// What the backfill process is to fetch, and how that is going.
+    #[derive(Clone, Copy, Default)]
+    pub struct FetchOrder {
+        /// The start of the first segment, and of the one after the last.
+        pub first: Lsn,
+        pub end: Lsn,
+        /// The timeline whose history names the files.
+        pub timeline: Timeline,
+        /// restore_command is tried before primary_conninfo.
+        pub archive_first: bool,
+        pub bytes: u64,
+        /// Why it has failed. The process empties this when it has succeeded.
+        pub problem: Line,
+    }
+}

@@ -1,0 +1,39 @@
+//! The background worker's process: its signals, its sleep and its exit. `slotguard_engine::worker` does the work.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use slotguard_engine::timing::TICK;
+use slotguard_engine::worker::Worker;
+use slotguard_pg::{process, server, slots};
+
+use super::consumer::barrier::TimeoutWatch;
+use super::node::{NODE, catch};
+use super::shared::memory;
+
+pub fn run() -> ! {
+    process::at_exit(|| {
+        slots::let_go();
+        NODE.shared().worker.pid.store(0, SeqCst);
+    });
+    memory().worker.answer_here();
+    NODE.shared().worker.pid.store(process::pid(), SeqCst);
+
+    let (mut worker, mut timeout) = (Worker::default(), TimeoutWatch::default());
+    while !process::shutdown_requested() {
+        let sleep = process::with_scratch_memory(|| {
+            let reloaded = process::reload_if_asked();
+            catch(|| {
+                timeout.watch();
+                Ok(worker.pass(NODE, reloaded))
+            })
+        });
+        process::sleep(sleep.inspect_err(|fault| NODE.report(fault)).unwrap_or(TICK));
+    }
+    let finished = catch(|| {
+        worker.finish(NODE);
+        Ok(())
+    });
+    finished.unwrap_or_else(|fault| NODE.report(&fault));
+    drop(worker);
+    process::exit(!server::is_stopping())
+}
