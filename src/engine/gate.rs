@@ -145,7 +145,7 @@ pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
 
 /// Some clients create a slot that they do not find, and would then silently skip all that they had not got. The
 /// slot that is being made is not persistent yet, so a refusal leaves nothing behind.
-fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
+pub fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
     match phase(world) {
         Some(Phase::Reading) if may_inherit(world) => Err(Refusal::NotTakenOver(name)),
         Some(Phase::Holding) => {

@@ -49,19 +49,6 @@ impl History {
     }
 }
 
-/// The position in a `START_REPLICATION` command that the server has accepted. A slot's name has
-/// no slash, so the first one is the position's.
-pub fn requested_start(command: &[u8]) -> Option<Lsn> {
-    let slash = command.iter().position(|&byte| byte == b'/')?;
-    let digits_before = command[..slash].iter().rev().take_while(|b| b.is_ascii_hexdigit()).count();
-    // The server keeps the low 32 bits of each half.
-    let half = |text: &[u8]| {
-        let digits = text.iter().map_while(|&byte| char::from(byte).to_digit(16));
-        digits.fold(0u32, |value, digit| value << 4 | digit)
-    };
-    Some(Lsn::from_halves(half(&command[slash - digits_before..]), half(&command[slash + 1..])))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -98,15 +85,5 @@ mod tests {
     fn only_a_start_beyond_the_fork_has_passed_it() {
         let fork = history().fork_from(Timeline(1)).unwrap();
         assert!(!fork.is_passed(Lsn(100)) && fork.is_passed(Lsn(101)));
-    }
-
-    #[test]
-    fn the_start_is_read_from_commands_as_clients_write_them() {
-        for command in [
-            "START_REPLICATION SLOT abc LOGICAL 1A/b8",
-            "START_REPLICATION SLOT \"logical\"\nLOGICAL 0000001A/000000B8(\"path\" 'a/b');",
-        ] {
-            assert_eq!(requested_start(command.as_bytes()), Some(Lsn::from_halves(0x1A, 0xB8)));
-        }
     }
 }

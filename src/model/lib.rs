@@ -10,6 +10,7 @@
 //! [`filter`] and [`conninfo`].
 
 pub mod barrier;
+pub mod command;
 pub mod conninfo;
 pub mod copy;
 pub mod filter;

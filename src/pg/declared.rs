@@ -14,6 +14,14 @@ declare! {
         putmessage: unsafe extern "C-unwind" fn(c_char, *const c_char, usize) -> c_int,
         putmessage_noblock: unsafe extern "C-unwind" fn(c_char, *const c_char, usize),
     }
+    struct Builtin = "FmgrBuiltin" {
+        foid: u32,
+        nargs: i16,
+        strict: bool,
+        retset: bool,
+        funcName: *const c_char,
+        func: *const c_void,
+    }
     struct RecordBuffer = "XLogRecordBuffer" {
         origptr: u64,
         endptr: u64,

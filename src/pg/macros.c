@@ -20,6 +20,7 @@
 #include "storage/lwlock.h"
 #include "storage/spin.h"
 #include "storage/standbydefs.h"
+#include "utils/fmgrtab.h"
 
 /* build.rs writes this from declared.rs. */
 #include "assertions.h"

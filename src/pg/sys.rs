@@ -60,6 +60,8 @@ pub type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut c_void, c_
 #[allow(non_snake_case)]
 unsafe extern "C-unwind" {
     pub static mut PqCommMethods: *const CommMethods;
+    pub static mut fmgr_builtins: [Builtin; 0];
+    pub static fmgr_nbuiltins: c_int;
     pub static mut FeBeWaitSet: *mut pg_sys::WaitEventSet;
     pub static mut ClientAuthentication_hook: AuthenticationHook;
 

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use slotguard_engine::{ask, replay};
 use slotguard_model::Xid;
-use slotguard_pg::hooks::{decode, memory, plugin_error, redo, sql, walreceiver, wire};
+use slotguard_pg::hooks::{command_error, decode, functions, memory, redo, sql, walreceiver, wire};
 use slotguard_pg::process::{self, Workers};
 use slotguard_pg::server::Preloading;
 
@@ -41,12 +41,16 @@ pub fn install(mode: Preloading) {
         on_copy_done: stream::on_copy_done,
         keepalive: stream::keepalive,
     });
-    sql::install(sql::Hooks {
-        before_slot_function: commands::before_slot_function,
-        before_backup_stop: commands::record_for_backup,
-        before_subscription_command: subscription::check,
+    sql::install(sql::Hooks { before_subscription_command: subscription::check });
+    let wrapped = functions::install(functions::Hooks {
+        before: commands::before,
+        after: commands::after,
+        on_position: commands::on_position,
     });
-    plugin_error::install(plugin_error::Hooks { explain: commands::explain_plugin_error });
+    if let Err(problem) = wrapped {
+        commands::report_unwrapped(&problem);
+    }
+    command_error::install(command_error::Hooks { explain: commands::explain_failed_start });
     walreceiver::install(walreceiver::Hooks {
         catalog_xmin: |sent| if sent == Xid::NONE { sent } else { replay::feedback_horizon(NODE) },
     });

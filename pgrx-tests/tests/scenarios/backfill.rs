@@ -206,7 +206,7 @@ fn standby_that_recycled(cluster: &Cluster) -> (Node, Node) {
         assert!(!status.ready);
         status.reason.as_deref() == Some("wal_recycled")
     });
-    assert!(status.hint.unwrap().starts_with("Restart this standby."));
+    assert!(status.hint.unwrap().starts_with("Restart this node."));
     sync(&b, &a);
     assert!(!b.get::<bool>("select slotguard.failover_ready()"));
     (a, b)

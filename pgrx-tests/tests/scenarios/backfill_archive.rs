@@ -30,16 +30,17 @@ fn restore_command_serves_and_status_shows_the_progress() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let (a, b, segments) = restoring_standby(&cluster, &archive);
-    hang_at(&b, &archive, &segments[2]);
+    hang_at(&b, &archive, &segments[1]);
 
     b.start();
 
-    let status = b.wait_status("s", "has two segments", |status| {
-        status.detail.as_ref().is_some_and(|detail| detail.contains("being fetched: 2 of "))
+    // The newest segment comes first.
+    let status = b.wait_status("s", "has three segments", |status| {
+        status.detail.as_ref().is_some_and(|detail| detail.contains("being fetched: 3 of "))
     });
     assert_eq!((status.ready, status.reason.as_deref()), (false, Some("backfilling")));
-    assert_eq!(bytes_fetched(&b), 2 << 20);
-    assert!(!has_segment(&b, &segments[2]));
+    assert_eq!(bytes_fetched(&b), 3 << 20);
+    assert!(has_segment(&b, &segments[2]) && !has_segment(&b, &segments[1]));
 
     fs::remove_file(b.data().join("hold")).unwrap();
     b.wait_ready("s");
@@ -139,10 +140,10 @@ fn a_damaged_file_that_was_fetched_before_a_restart_is_fetched_again() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let (a, b, segments) = restoring_standby(&cluster, &archive);
-    let mend = flip_bit(&archive, &segments[1], 70);
-    hang_at(&b, &archive, &segments[2]);
+    let mend = flip_bit(&archive, &segments[2], 70);
+    hang_at(&b, &archive, &segments[1]);
     b.start();
-    wait_until("the damaged file has been fetched", || has_segment(&b, &segments[1]));
+    wait_until("the damaged file has been fetched", || has_segment(&b, &segments[2]));
 
     b.stop(Shutdown::Fast);
     mend();

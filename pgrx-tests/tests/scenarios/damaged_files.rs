@@ -273,7 +273,7 @@ fn a_copy_whose_tag_cannot_be_read_is_held_at_promotion_until_it_can() {
 }
 
 #[test]
-fn a_copy_with_a_damaged_tag_and_no_record_is_held_at_promotion() {
+fn a_copy_with_a_damaged_tag_and_no_record_works_once_its_catalog_is_checked() {
     let cluster = Cluster::new();
     let (a, b) = guarded_pair(&cluster);
     a.configure(&[("shared_preload_libraries", "")]);
@@ -289,8 +289,8 @@ fn a_copy_with_a_damaged_tag_and_no_record_is_held_at_promotion() {
     b.start();
     b.promote();
 
-    let status = b.wait_status("s", "is held", |status| status.row.get("held"));
-    assert_held(&b, "s", &[&status.reason.unwrap()]);
+    // Nothing has told the standby that the consumer had these.
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(1..=10));
 }
 
 /// A node that was promoted without slotguard, and has had `s` consumed up to 21, with 22 to 30 left. It

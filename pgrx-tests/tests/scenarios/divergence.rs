@@ -4,6 +4,7 @@ use slotguard_tests::{Cluster, Confirm, Link, Lsn, Node, Notice, Shutdown, wait_
 
 use crate::barrier_fixtures::*;
 use crate::fixtures::{guarded_pair, sync};
+use crate::held_fixtures::assert_held;
 
 /// The consumer reads `key`, which the standby never gets, and the standby is promoted. Returns the
 /// consumer's position.
@@ -246,7 +247,7 @@ fn a_refused_start_does_not_switch_two_phase_on() {
 
 /// Some failover managers copy a slot's file from the primary, as it is at that moment.
 #[test]
-fn a_slot_whose_own_position_is_beyond_the_fork_is_invalidated() {
+fn a_slot_whose_own_position_is_beyond_the_fork_is_held() {
     let cluster = Cluster::new();
     let (a, b, _link) = linked_pair(&cluster, "");
     sync(&b, &a);
@@ -264,12 +265,12 @@ fn a_slot_whose_own_position_is_beyond_the_fork_is_invalidated() {
 
     b.promote();
 
-    b.wait_slot("s_copied", "is invalidated", |slot| slot.invalidated);
-    b.wait_for_log("WARNING:  slotguard has invalidated replication slot \"s_copied\"");
-    let detail = b.wait_reason("s_copied", "invalidated").detail.expect("a detail");
-    assert!(detail.contains(&format!("{} lies beyond {}", positions[1].1, b.fork())), "{detail}");
-    let read = b.try_sql("select pg_logical_slot_get_changes('s_copied', null, null)");
-    assert_eq!(read.expect_err("the slot is of no use").sqlstate(), "55000");
+    assert_held(&b, "s_copied", &["position_ahead"]);
+    let detail = b.wait_reason("s_copied", "position_ahead").detail.expect("a detail");
+    assert!(
+        detail.contains(&positions[1].1.to_string()) && detail.contains(&b.fork().to_string()),
+        "{detail}"
+    );
     // A slot that has a record is put back to it instead.
     b.write([21]);
     assert_eq!(b.consume("s"), [21]);

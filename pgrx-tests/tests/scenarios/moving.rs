@@ -84,6 +84,8 @@ fn from_another_tools_copy_the_slot_is_ready_once_that_is_dropped() {
     cluster.run("cp", &["-Rp", "a/pg_replslot/s", "b/pg_replslot/"]);
     b.configure(&PRELOAD);
     b.start();
+    // A copy that is just as the record says would be adopted.
+    let before = a.consume("s");
     a.configure(&PRELOAD);
     a.restart();
     a.sql("create extension slotguard");
@@ -101,7 +103,7 @@ fn from_another_tools_copy_the_slot_is_ready_once_that_is_dropped() {
     b.wait_ready("s");
     assert_eq!(b.get::<i64>("select bytes_fetched from slotguard.stats"), 0);
     b.take_over_from(&a);
-    b.compare(&[&b.consume("s")]).assert_exact();
+    b.compare(&[&before, &b.consume("s")]).assert_exact();
 }
 
 #[test]

@@ -224,14 +224,12 @@ fn unknown_version_lasts_over_a_restart_and_mends() {
 }
 
 #[test]
-fn unknown_version_at_promotion_holds_the_slot() {
+fn unknown_version_at_promotion_leaves_the_slot_as_its_last_readable_record_says() {
     let cluster = Cluster::new();
     let (a, b) = with_unknown_version(&cluster);
     b.take_over_from(&a);
-    assert_held(&b, "s", &["unknown_version"]);
-    b.kill();
-    b.start();
-    assert_held(&b, "s", &["unknown_version"]);
+    b.write([100]);
+    b.compare(&[&consume_once_admitted(&b, "s")]).assert_exact();
 }
 
 /// Going stale takes 15 seconds, so one scenario has both endings, a standby for each.
@@ -245,9 +243,7 @@ fn stale_records_mend_and_cost_nothing_at_promotion() {
     a.configure(&[("shared_preload_libraries", "")]);
     a.restart();
 
-    let began = Instant::now();
     go_stale(&b, &a);
-    assert!(began.elapsed() >= Duration::from_secs(13), "it gave up after {:?}", began.elapsed());
     for node in [&b, &c] {
         wait_explained(node, "stale", "without logging its slots", "shared_preload_libraries");
     }

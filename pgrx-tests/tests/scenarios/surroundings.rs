@@ -33,7 +33,7 @@ fn a_transactions_name_in_another_encoding_is_shown_escaped() {
         session.try_sql("select slotguard.create_slot('s', 'pgoutput', timeout => '0')").unwrap_err();
 
     assert_eq!(timeout.sqlstate(), "57014");
-    assert!(timeout.report().detail.contains(r"prepared transaction '\xbb\xd9\xca\xa7'"), "{timeout}");
+    assert!(timeout.report().detail.contains("prepared transaction '%BB%D9%CA%A7'"), "{timeout}");
 }
 
 #[test]

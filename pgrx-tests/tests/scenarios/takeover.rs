@@ -6,7 +6,7 @@ use std::time::Duration;
 use slotguard_tests::{Cluster, Node, Result, holds_for, wait_until};
 
 use crate::fixtures::{guarded_pair, sync};
-use crate::held_fixtures::assert_held;
+use crate::held_fixtures::{assert_held, pair_lacking_the_plugin};
 
 const A_WHILE: Duration = Duration::from_millis(300);
 const PEEK: &str = "select data from pg_logical_slot_peek_changes('s', null, null) where data like 'table%'";
@@ -102,11 +102,7 @@ fn consumers_wait_for_the_takeover() {
 #[test]
 fn no_consumer_gets_at_a_copy_that_the_takeover_will_hold() {
     let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
-    a.write(1..=10);
-    a.arm("record_version", "skip");
-    a.sql("select slotguard.sync()");
-    b.wait_reason("s", "unknown_version");
+    let (a, b) = pair_lacking_the_plugin(&cluster);
     let mut connected_early = b.connect_replication();
     promote_up_to_the_takeover(&b, &a);
 
@@ -117,7 +113,7 @@ fn no_consumer_gets_at_a_copy_that_the_takeover_will_hold() {
     b.disarm("takeover_begin");
 
     assert_eq!(peek.finish().unwrap_err().sqlstate(), "55000");
-    assert_held(&b, "s", &["unknown_version"]);
+    assert_held(&b, "s", &["plugin_missing"]);
 }
 
 /// The logical replication launcher takes the only place for a worker.

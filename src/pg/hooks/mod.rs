@@ -5,9 +5,10 @@
 //! turns a panic into a server error. The chained call is made outside that guard, from a frame with nothing
 //! to drop, so that the server's own errors pass through untouched.
 
+pub mod command_error;
 pub mod decode;
+pub mod functions;
 pub mod memory;
-pub mod plugin_error;
 pub mod redo;
 pub mod sql;
 pub mod walreceiver;

@@ -6,7 +6,7 @@ use std::ffi::{c_char, c_int, c_void};
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 use slotguard_model::Lsn;
 
-use super::plugin_error;
+use super::command_error;
 use crate::sys::{self, CommMethods, Registered};
 
 /// The protocol messages by which a walsender answers a command.
@@ -79,7 +79,7 @@ unsafe extern "C-unwind" fn putmessage(kind: c_char, body: *const c_char, length
             pgrx_extern_c_guard(|| (HOOKS.get().before_reply)(reply));
         }
         if reply == Some(Reply::ReadyForQuery) {
-            plugin_error::watch_walsender();
+            command_error::watch_walsender();
         }
         ((*PREVIOUS).putmessage)(kind, body, length)
     }

@@ -2,7 +2,8 @@
 
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
-use slotguard_model::{Lsn, Name, fork};
+use slotguard_model::command::Command;
+use slotguard_model::{Lsn, Name};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
 use slotguard_pg::{server, slots};
@@ -36,28 +37,23 @@ pub fn on_turn() {
 pub fn before(reply: Reply) {
     match reply {
         Reply::CopyBoth => start_stream(),
-        Reply::RowDescription | Reply::CommandComplete => {
-            let command = client::command();
-            let mut words = command
-                .split(|byte| !(byte.is_ascii_alphanumeric() || *byte == b'_'))
-                .filter(|word| !word.is_empty());
-            match (reply, words.next().unwrap_or_default()) {
-                (Reply::RowDescription, b"CREATE_REPLICATION_SLOT") => hold_new_slot(),
-                (Reply::RowDescription, b"BASE_BACKUP") => {
-                    senders::start_backup();
-                    commands::record_for_backup();
-                }
-                (Reply::CommandComplete, b"ALTER_REPLICATION_SLOT") => {
-                    hold_for_record(&Name::truncated(&words.next().unwrap_or_default().to_ascii_lowercase()));
-                }
-                (Reply::CommandComplete, b"DROP_REPLICATION_SLOT") => {
-                    ask::hurry(NODE);
-                    // The client's next command may make the slot again.
-                    gate::await_drops(NODE);
-                }
-                _ => {}
+        Reply::RowDescription => match Command::read(&client::command()) {
+            Command::CreateSlot => hold_new_slot(),
+            Command::BaseBackup => {
+                senders::start_backup();
+                commands::record_for_backup();
             }
-        }
+            _ => {}
+        },
+        Reply::CommandComplete => match Command::read(&client::command()) {
+            Command::AlterSlot(name) => hold_for_record(&name),
+            Command::DropSlot => {
+                ask::hurry(NODE);
+                // The client's next command may make the slot again.
+                gate::await_drops(NODE);
+            }
+            _ => {}
+        },
         Reply::ReadyForQuery => {
             if stream::end() == Stream::Connecting {
                 senders::join();
@@ -77,7 +73,10 @@ fn start_stream() {
         return STREAM.set(Stream::Physical(Progress::default()));
     };
     gate::check_slot(NODE, &local).or_raise();
-    let start = fork::requested_start(&client::command()).unwrap_or(Lsn::NONE);
+    let start = match Command::read(&client::command()) {
+        Command::StartLogical { at, .. } => at,
+        _ => Lsn::NONE,
+    };
     if let Some(excused) = gate::check_start(NODE, &local, start).or_raise() {
         Error::Refused(excused).message().warning();
     }

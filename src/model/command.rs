@@ -1,0 +1,69 @@
+//! What slotguard needs to know of a replication command. No hook gets the server's parse tree of one.
+
+use crate::{Lsn, Name};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Command {
+    IdentifySystem,
+    BaseBackup,
+    CreateSlot,
+    AlterSlot(Name),
+    DropSlot,
+    StartLogical { slot: Name, at: Lsn },
+    Other,
+}
+
+impl Command {
+    /// The result is right for every command that the server accepts. Its keywords are all in capitals.
+    pub fn read(text: &[u8]) -> Command {
+        let words = text.split(|byte| !(byte.is_ascii_alphanumeric() || b"_/".contains(byte)));
+        let words: Vec<&[u8]> = words.filter(|word| !word.is_empty()).take(5).collect();
+        // A slot's name has no capitals, so one that is written with them was not quoted.
+        let name = |word: &[u8]| Name::truncated(&word.to_ascii_lowercase());
+        match words[..] {
+            [b"IDENTIFY_SYSTEM"] => Command::IdentifySystem,
+            [b"BASE_BACKUP", ..] => Command::BaseBackup,
+            [b"CREATE_REPLICATION_SLOT", ..] => Command::CreateSlot,
+            [b"ALTER_REPLICATION_SLOT", slot, ..] => Command::AlterSlot(name(slot)),
+            [b"DROP_REPLICATION_SLOT", ..] => Command::DropSlot,
+            [b"START_REPLICATION", b"SLOT", slot, b"LOGICAL", at] => {
+                Command::StartLogical { slot: name(slot), at: position(at) }
+            }
+            _ => Command::Other,
+        }
+    }
+}
+
+/// The server keeps the low 32 bits of each half.
+fn position(word: &[u8]) -> Lsn {
+    let mut halves = word.split(|&byte| byte == b'/').map(|half| {
+        let digits = half.iter().map_while(|&byte| char::from(byte).to_digit(16));
+        digits.fold(0u32, |value, digit| value << 4 | digit)
+    });
+    Lsn::from_halves(halves.next().unwrap_or(0), halves.next().unwrap_or(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_start_is_read_from_commands_as_clients_write_them() {
+        for (command, slot) in [
+            ("START_REPLICATION SLOT Abc LOGICAL 1A/b8", "abc"),
+            ("START_REPLICATION SLOT \"logical\"\nLOGICAL 0000001A/000000B8(\"path\" 'a/b');", "logical"),
+            ("START_REPLICATION SLOT\"s\"LOGICAL 70000001A/b8", "s"),
+        ] {
+            let slot = Name::truncated(slot.as_bytes());
+            let start = Command::StartLogical { slot, at: Lsn::from_halves(0x1A, 0xB8) };
+            assert_eq!(Command::read(command.as_bytes()), start);
+        }
+    }
+
+    #[test]
+    fn a_physical_start_and_sql_are_not_taken_for_a_logical_start() {
+        for command in ["START_REPLICATION SLOT s 1A/b8 TIMELINE 2", "select 'START_REPLICATION'", ""] {
+            assert_eq!(Command::read(command.as_bytes()), Command::Other);
+        }
+    }
+}
