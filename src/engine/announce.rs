@@ -8,15 +8,19 @@ use slotguard_model::status::StatusRows;
 
 use crate::world::{Log, LogLine};
 
-/// What was last logged for each guarded slot: whether it was held, and the reason's code unless it was ready.
+/// What was last logged for each guarded slot: whether it was held, and unless it was ready, the reason's code and
+/// whether that was routine.
 #[derive(Default)]
-pub struct Announcer(BTreeMap<Name, (bool, Option<&'static str>)>);
+pub struct Announcer(BTreeMap<Name, (bool, Option<(&'static str, bool)>)>);
 
 impl Announcer {
     pub fn announce(&mut self, log: &dyn Log, status: &StatusRows) {
         let mut before = std::mem::take(&mut self.0);
         for row in status.rows.iter().filter(|row| row.guarded) {
-            let (name, now) = (row.state.name, (row.held, row.reason.as_ref().map(Reason::code)));
+            let (name, now) = (
+                row.state.name,
+                (row.held, row.reason.as_ref().map(|reason| (reason.code(), reason.is_routine()))),
+            );
             let last = before.remove(&name);
             if matches!(row.reason, Some(Reason::CatchingUp { .. } | Reason::Creating)) {
                 self.0.extend(last.map(|last| (name, last)));

@@ -15,6 +15,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use slotguard_model::reason::Reason;
+use slotguard_model::slot::HELD_PLUGIN;
 use slotguard_model::wal::{CatalogEvent, Mapping};
 use slotguard_model::{Lsn, Moment};
 
@@ -239,10 +240,14 @@ impl Backfill {
             }
             ReadError::Incomplete => Lsn::MAX,
         };
-        // The files of a damaged record go, so that the next try can fetch good ones. Those that replay or a ready
+        // The files of a damaged record go, so that the next try can fetch good ones. Those that replay or another
         // slot may want stay.
         if matches!(error, ReadError::Invalid { .. }) && world.check_sources().is_ok() {
-            let end = below.min(world.segment_of(kept_from.min(world.redo())));
+            let others = world.slots().into_iter().map(|slot| slot.state);
+            let others = others.filter(|state| !state.is_anchor() && state.plugin != HELD_PLUGIN);
+            let needed =
+                others.filter_map(|state| state.needs_wal_from()).fold(kept_from.min(world.redo()), Lsn::min);
+            let end = below.min(world.segment_of(needed));
             if scan.position < end {
                 remove_segments_before(world, end, scan.position)
                     .unwrap_or_else(|fault| world.report(&fault));

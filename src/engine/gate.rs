@@ -241,7 +241,7 @@ pub fn recorded(world: &dyn World, name: &Name) -> Recorded {
         }
         _ => {
             // The worker may have this place's tag from an earlier slot that looked just the same.
-            place.tag_changed.set(true);
+            place.tag_version.fetch_add(1, SeqCst);
             Recorded::NotYet
         }
     }

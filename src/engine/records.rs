@@ -24,9 +24,9 @@ pub struct RecordReader {
     pub replayed: ReplayedSlots,
     /// `replayed` holds every record before this.
     pub position: Lsn,
-    /// The start of the first shutdown checkpoint or end-of-recovery record that this reader has met since the
-    /// newest slotguard record.
-    pub first_restart: Option<Lsn>,
+    /// The start of the first and of the last shutdown checkpoint or end-of-recovery record that this reader has met
+    /// since the newest slotguard record.
+    pub restarts: Option<(Lsn, Lsn)>,
     /// No WAL before this may be skipped.
     scan_until: Lsn,
     /// Whether there may be more to read after `scan_until`.
@@ -60,7 +60,7 @@ impl RecordReader {
         RecordReader {
             replayed,
             position,
-            first_restart: None,
+            restarts: None,
             scan_until,
             follows_replay: false,
             saved_at: None,
@@ -159,13 +159,13 @@ impl RecordReader {
                     }
                     Err(why) => self.replayed.note_unreadable(item.start, why),
                 }
-                self.first_restart = None;
+                self.restarts = None;
                 stats.records_read.fetch_add(1, Relaxed);
             }
             Some(PrimaryEvent::Checkpoint { redo, began }) => self.replayed.note_checkpoint(redo, began),
             Some(PrimaryEvent::Restart) => {
                 self.replayed.note_restart(item.end);
-                self.first_restart.get_or_insert(item.start);
+                self.restarts.get_or_insert((item.start, item.start)).1 = item.start;
             }
             Some(PrimaryEvent::WalLevelLowered) => self.replayed.note_wal_level_lowered(),
             None => {}

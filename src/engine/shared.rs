@@ -126,8 +126,8 @@ pub struct Stats {
 /// What goes with one place in the server's array of slots.
 #[derive(Default, FromBytes)]
 pub struct PerSlot {
-    /// The slot's tag has been written since the worker read it.
-    pub tag_changed: Flag,
+    /// Grows whenever the slot's tag is written. The worker has more than one cache of the tags.
+    pub tag_version: AtomicU32,
     /// On a standby: the slot here follows the records, so replay may raise its horizon.
     pub copy: Fingerprint,
     /// A user's slot here has been decoded from during recovery. Its position is then one of this node's

@@ -1,5 +1,7 @@
 //! This node's slots together with their tags, and which of them a primary guards.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use slotguard_model::Xid;
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
@@ -77,24 +79,28 @@ pub(crate) fn remove(world: &dyn World, slot: &Slot) -> bool {
 /// A slot can be dropped and made again between two looks. So a tag is read again whenever its slot looks
 /// different, with state and tag taken while no slot can come or go.
 #[derive(Default)]
-pub(crate) struct SlotCache(Vec<LocalSlot>);
+pub(crate) struct SlotCache {
+    slots: Vec<LocalSlot>,
+    /// For each place in the server's array, `PerSlot::tag_version` from before the tag was read.
+    versions: Vec<u32>,
+}
 
 impl SlotCache {
     /// Makes the next refresh read every tag.
     pub fn forget(&mut self) {
-        self.0.clear();
+        self.slots.clear();
     }
 
     /// The slots as of the last refresh.
     pub fn slots(&self) -> &[LocalSlot] {
-        &self.0
+        &self.slots
     }
 
     /// Takes note of slots that this process has moved, so that their tags need not be read again.
     pub fn note_moved(&mut self, moved: &[Slot]) {
         for slot in moved {
-            if let Ok(at) = self.0.binary_search_by_key(&slot.index, |local| local.slot.index) {
-                self.0[at].slot = *slot;
+            if let Ok(at) = self.slots.binary_search_by_key(&slot.index, |local| local.slot.index) {
+                self.slots[at].slot = *slot;
             }
         }
     }
@@ -102,32 +108,36 @@ impl SlotCache {
     /// Whether no slot and no tag has changed in any way since the last refresh.
     pub fn is_current(&self, world: &dyn World) -> bool {
         let now = world.slots();
-        now.len() == self.0.len()
-            && self.0.iter().zip(&now).all(|(old, new)| old.slot == *new && has_its_tag(world, old))
+        now.len() == self.slots.len()
+            && self.slots.iter().zip(&now).all(|(old, new)| old.slot == *new && self.has_its_tag(world, old))
     }
 
     pub fn refresh(&mut self, world: &dyn World) -> &[LocalSlot] {
         if self.is_current(world) {
-            return &self.0;
+            return &self.slots;
         }
         let _frozen = world.freeze_slots();
-        let mut before = std::mem::take(&mut self.0).into_iter().peekable();
+        self.versions.resize(world.per_slot().len(), 0);
+        let mut before = std::mem::take(&mut self.slots).into_iter().peekable();
         for slot in world.slots() {
             while before.next_if(|old| old.slot.index < slot.index).is_some() {}
             let is_same = |old: &LocalSlot| (old.slot.index, old.slot.state) == (slot.index, slot.state);
-            self.0.push(match before.next_if(|old| is_same(old) && has_its_tag(world, old)) {
+            let local = match before.next_if(|old| is_same(old) && self.has_its_tag(world, old)) {
                 Some(old) => LocalSlot { slot, ..old },
                 None => {
-                    world.per_slot()[slot.index].tag_changed.set(false);
+                    self.versions[slot.index] = world.per_slot()[slot.index].tag_version.load(SeqCst);
                     with_tag(world, slot)
                 }
-            });
+            };
+            self.slots.push(local);
         }
-        &self.0
+        &self.slots
     }
-}
 
-/// Whether reading the tag again would tell nothing new.
-fn has_its_tag(world: &dyn World, cached: &LocalSlot) -> bool {
-    !cached.tagged.is_unusable() && !world.per_slot()[cached.slot.index].tag_changed.get()
+    /// Whether reading the tag again would tell nothing new.
+    fn has_its_tag(&self, world: &dyn World, cached: &LocalSlot) -> bool {
+        let index = cached.slot.index;
+        !cached.tagged.is_unusable()
+            && world.per_slot()[index].tag_version.load(SeqCst) == self.versions[index]
+    }
 }

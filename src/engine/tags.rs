@@ -1,6 +1,7 @@
 //! Reading and writing the tag in a slot's folder.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 
 use slotguard_model::Name;
 use slotguard_model::record::Unreadable;
@@ -71,7 +72,7 @@ pub fn update(world: &dyn World, slot: &Slot, edit: impl FnOnce(&mut Tag)) -> Re
     edit(&mut new);
     if old.as_ref() != Some(&new) {
         let written = files::replace("tag", world, &path, &new.to_file().map_err(Fault::new)?);
-        world.per_slot()[slot.index].tag_changed.set(true);
+        world.per_slot()[slot.index].tag_version.fetch_add(1, SeqCst);
         written?;
     }
     if let Err(why) = loaded {

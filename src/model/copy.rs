@@ -67,7 +67,9 @@ pub fn owner(local: &LocalSlot, replayed: &ReplayedSlots, server_sync: bool) -> 
                     _ if newest.timeline < timeline => false,
                     Some(_) if later_timeline => true,
                     Some(entry) if Some(entry.id) == local.tagged.id() => {
-                        !state.covers(&entry.state) || entry.state.covers(state)
+                        // The slot may have found its start between its last record and a crash.
+                        !entry.state.is_creating()
+                            && (!state.covers(&entry.state) || entry.state.covers(state))
                     }
                     Some(_) => after_tagging,
                     None => replayed.is_complete() && (later_timeline || after_tagging),

@@ -164,25 +164,24 @@ pub fn process_of(xid: Xid) -> Option<i32> {
     Some(unsafe { pg_sys::BackendXidGetPid(xid.0.into()) }).filter(|&pid| pid != 0)
 }
 
-/// The transactions that were in progress in other processes at one moment, each by its virtual xid.
+/// The transactions that were in progress in other processes at one moment, each by its process and its local id.
 #[derive(Clone, Debug)]
 pub struct RunningTransactions(Vec<(i32, u32)>);
 
-/// Covers all databases, autovacuum, prepared transactions, and transactions that have no xid. It takes
-/// ProcArrayLock and no heavyweight lock, so a worker with no database can call it.
+/// Covers all databases, autovacuum, and transactions that have no xid. It leaves out prepared transactions, which
+/// remove no rows, and may never end.
 pub fn running_transactions() -> RunningTransactions {
-    #[cfg(any(feature = "pg15", feature = "pg16"))]
-    let pair = |id: &pg_sys::VirtualTransactionId| (id.backendId, id.localTransactionId);
-    #[cfg(any(feature = "pg17", feature = "pg18"))]
-    let pair = |id: &pg_sys::VirtualTransactionId| (id.procNumber, id.localTransactionId);
-    let mut count = 0;
-    // SAFETY: the server returns an array of `count` ids, which is copied and then freed.
-    unsafe {
-        let ids = pg_sys::GetCurrentVirtualXIDs(pg_sys::InvalidTransactionId, false, true, 0, &mut count);
-        let running = std::slice::from_raw_parts(ids, count as usize).iter().map(pair).collect();
-        pg_sys::pfree(ids.cast());
-        RunningTransactions(running)
-    }
+    let own = crate::process::pid();
+    // SAFETY: each field is one aligned word in shared memory. A transaction sets its id before it takes ProcArrayLock
+    // to work out a horizon, so whoever has had that lock since sees the id.
+    let running = processes().map(|process| unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        let id = &raw const (*process).lxid;
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        let id = &raw const (*process).vxid.lxid;
+        ((&raw const (*process).pid).read_volatile(), id.read_volatile())
+    });
+    RunningTransactions(running.filter(|&(pid, id)| pid != 0 && pid != own && id != 0).collect())
 }
 
 impl RunningTransactions {

@@ -35,11 +35,16 @@ fn restore_command_serves_and_status_shows_the_progress() {
     b.start();
 
     // The newest segment comes first.
-    let status = b.wait_status("s", "has three segments", |status| {
-        status.detail.as_ref().is_some_and(|detail| detail.contains("being fetched: 3 of "))
+    wait_until("the command hangs", || b.data().join("hanging").exists());
+    let megabytes = bytes_fetched(&b) >> 20;
+    let status = b.wait_status("s", "shows what it has", |status| {
+        status
+            .detail
+            .as_ref()
+            .is_some_and(|detail| detail.contains(&format!("fetched: {megabytes} of {} MB", megabytes + 2)))
     });
     assert_eq!((status.ready, status.reason.as_deref()), (false, Some("backfilling")));
-    assert_eq!(bytes_fetched(&b), 3 << 20);
+    assert!(megabytes >= 2);
     assert!(has_segment(&b, &segments[2]) && !has_segment(&b, &segments[1]));
 
     fs::remove_file(b.data().join("hold")).unwrap();

@@ -196,3 +196,64 @@ fn a_slot_that_would_skip_rows_gives_no_stream_on_a_server_without_the_library()
 
     assert_no_stream_without_the_library(&b);
 }
+
+#[test]
+fn a_held_slot_does_not_keep_another_from_being_recorded() {
+    let cluster = Cluster::new();
+    let (a, b) = pair_lacking_the_plugin(&cluster);
+    a.create_slot("good");
+    b.wait_ready("good");
+    b.take_over_from(&a);
+    wait_held(&b, "s", &["plugin_missing"]);
+    b.sql("select slotguard.sync()");
+    b.sql("select slotguard.sync()");
+
+    b.write([11]);
+
+    assert_eq!(b.consume("good"), [11]);
+}
+
+#[test]
+fn a_held_slot_cannot_be_copied() {
+    let cluster = Cluster::new();
+    let (a, b) = pair_confirmed_beyond_the_wal(&cluster);
+    b.take_over_from(&a);
+    wait_held(&b, "s", &["position_ahead"]);
+
+    let copied = b.try_sql("select pg_copy_logical_replication_slot('s', 'copied', false, 'test_decoding')");
+
+    assert!(copied.unwrap_err().report().message.contains("is held: position_ahead"));
+    assert!(b.try_slot("copied").is_none());
+}
+
+#[test]
+fn a_held_slot_outlasts_a_restart_with_slotguard_switched_off() {
+    let cluster = Cluster::new();
+    let (a, b) = pair_lacking_the_plugin(&cluster);
+    b.take_over_from(&a);
+    wait_held(&b, "s", &["plugin_missing"]);
+    b.reload(&[("slotguard.enabled", "off")]);
+    b.sql("select from slotguard.status");
+
+    b.restart();
+    b.reload(&[("slotguard.enabled", "on")]);
+    install_spare_plugin(&b);
+
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(1..=10));
+}
+
+#[test]
+fn a_node_that_is_promoted_with_a_low_wal_level_says_what_is_lost_and_starts_again() {
+    let cluster = Cluster::new();
+    let a = cluster.primary("a");
+    let b = cluster.node("b").standby_of(&a).set("wal_level", "replica").start();
+    a.create_slot("s");
+    b.wait_reason("s", "wal_level");
+
+    b.take_over_from(&a);
+
+    b.wait_for_log("slotguard has lost replication slot \"s\"");
+    b.sql("select from slotguard.status");
+    b.restart();
+    assert_eq!(b.get::<i64>("select count(*) from pg_replication_slots"), 0);
+}

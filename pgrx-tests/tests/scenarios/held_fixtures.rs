@@ -46,7 +46,10 @@ pub fn assert_held(node: &Node, slot: &str, reasons: &[&str]) {
         (node.connect_replication(), format!("CREATE_REPLICATION_SLOT {slot} LOGICAL pgoutput")),
     ] {
         let refusal = session.try_sql(create).expect_err("a client took the held slot's name");
-        assert!(matches!(refusal.sqlstate(), "42710" | "55000"), "{refusal}");
+        // What keeps slotguard from making the slot, such as a lack of room, stops the server first.
+        let is_expected =
+            if node.try_slot(slot).is_some() { ["42710"].as_slice() } else { &["55000", "53400", "42501"] };
+        assert!(is_expected.contains(&refusal.sqlstate()), "{refusal}");
     }
 }
 

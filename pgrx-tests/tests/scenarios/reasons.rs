@@ -245,7 +245,7 @@ fn stale_records_mend_and_cost_nothing_at_promotion() {
 
     go_stale(&b, &a);
     for node in [&b, &c] {
-        wait_explained(node, "stale", "without logging its slots", "shared_preload_libraries");
+        wait_explained(node, "stale", "has not logged its slots", "shared_preload_libraries");
     }
 
     c.promote();

@@ -59,12 +59,13 @@ impl CatalogSearch {
                 self.fault.clone().map_or(Reason::CheckingCatalog { from: start, read }, Reason::from),
             );
         };
+        // Up to its own position, the slot itself was there to hold the catalog.
+        let unheld = from.max(state.confirmed)..until;
         let is_needed = |database: u32| database == 0 || database == state.database;
         let is_pruned = scan.pruned.iter().any(|(file, horizon)| {
             is_needed(file.database) && scan.catalogs.contains(file) && !horizon.precedes(state.catalog_xmin)
         });
-        match scan.rewrites.iter().find(|&&(database, at)| is_needed(database) && (from..until).contains(&at))
-        {
+        match scan.rewrites.iter().find(|&&(database, at)| is_needed(database) && unheld.contains(&at)) {
             _ if is_pruned => Finding::Damaged(Reason::RowsRemoved { catalog_xmin: state.catalog_xmin }),
             Some(&(_, at)) => Finding::Damaged(Reason::CatalogRewritten { at }),
             None => Finding::Intact,

@@ -5,6 +5,7 @@
 
 use slotguard_model::copy::{self, LocalSlot, Owner};
 use slotguard_model::fork::Fork;
+use slotguard_model::reason::Reason;
 use slotguard_model::record::{Entry, Hold, Unpinned};
 use slotguard_model::replayed::{ReplayedSlot, ReplayedSlots};
 use slotguard_model::slot::{HELD_PLUGIN, Persistency, SlotId, SlotState};
@@ -13,7 +14,7 @@ use slotguard_model::{Lsn, Name, Timeline};
 
 use crate::recorder::{self, snapshots::Snapshots};
 use crate::records::RecordReader;
-use crate::world::{Fault, World};
+use crate::world::{Fault, LogLine, World};
 use crate::{anchor, follower, slots};
 
 pub struct Ending {
@@ -25,6 +26,8 @@ pub struct Ending {
     pub inherits: bool,
     /// Where this node last began to write WAL. None if it has logged its slots since.
     pub at: Option<Lsn>,
+    /// The latest point at which that can have been. A restart in the WAL does not say which node wrote it.
+    latest_at: Option<Lsn>,
     /// The fork that the consumers of the recorded slots may have read beyond.
     pub fork: Option<Fork>,
     /// A copy that is ahead of its record and beyond this comes from WAL that this history does not have.
@@ -66,7 +69,10 @@ impl Ending {
         resumed_on: Timeline,
         local: &[LocalSlot],
     ) -> Ending {
-        let (history, replayed) = (world.history(), records.replayed.clone());
+        let (history, mut replayed) = (world.history(), records.replayed.clone());
+        if world.obstacle() == Some(Reason::WalLevel) {
+            forget_undecodable(world, &mut replayed);
+        }
         let promoted = world.shared().replay.is_archive_recovery.get();
         let is_inherited = |local: &LocalSlot| local.tagged.is_copy() || local.state().plugin == HELD_PLUGIN;
         let inherits = promoted || anchor::is_present(world) || local.iter().any(is_inherited);
@@ -78,18 +84,20 @@ impl Ending {
             history.last_fork().map(|fork| fork.lsn).filter(|_| promoted || by_history.is_some());
         // A standby that is started without standby.signal begins no timeline. It runs crash recovery, and the
         // checkpoint that ends that is the first that it has written.
-        let at = if promoted { last_promotion } else { last_promotion.max(records.first_restart) };
+        let restarts = records.restarts.filter(|_| !promoted);
+        let at = last_promotion.max(restarts.map(|(first, _)| first));
+        let latest_at = at.max(restarts.map(|(_, last)| last));
         let timeline = world.timeline();
         let same_timeline = at.filter(|_| !promoted).map(|lsn| Fork { lsn, from: timeline, to: timeline });
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
         let fork = by_history.or(same_timeline).filter(|_| inherits);
-        Ending { replayed, promoted, inherits, at, fork, history_end }
+        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end }
     }
 
     /// What the records leave unknown of the catalog before this node took over.
     fn unpinned(&self) -> Option<Unpinned> {
-        let at = self.at?;
+        let at = self.latest_at?;
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
     }
 
@@ -128,9 +136,7 @@ impl Ending {
         match (copy::owner(local, &self.replayed, false), inherited, held) {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
-            (Owner::Managed, None, _) if self.replayed.is_complete() && (self.promoted || held.is_none()) => {
-                Plan::Drop
-            }
+            (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
             (_, _, Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
@@ -152,6 +158,12 @@ impl Ending {
         }
     }
 
+    /// Whether a copy that no record names is one of a slot that is gone. This node's own records leave out a slot
+    /// while slotguard is switched off, and one that the takeover had not got to before a crash.
+    fn is_dropped(&self, held: Option<Entry>) -> bool {
+        self.replayed.is_complete() && (self.promoted || (held.is_none() && !self.replayed.is_switched_off()))
+    }
+
     /// The cases in which the records have no say over the slot.
     fn plan_by_tag(
         &self,
@@ -161,11 +173,13 @@ impl Ending {
     ) -> Option<Plan> {
         let (state, tag) = (local.state(), local.tag());
         let is_disguised = state.plugin == HELD_PLUGIN;
-        // The node has run as a primary without slotguard. A copy never gets beyond both its record and the fork.
+        // The node has run as a primary without slotguard, or with the gate switched off. A copy never
+        // gets beyond both its record and the fork.
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
+        let was_open = !self.promoted || !world.enabled();
         let has_been_used =
-            !self.promoted && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
+            was_open && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
             Plan::Retag(Box::new(Tag { kind, fork: None, ..tag }))
@@ -176,7 +190,11 @@ impl Ending {
                 true => Plan::Drop,
                 false => Plan::Retag(Box::new(Tag { mark: tag.mark, ..Tag::new(tag.id, world.system_id()) })),
             },
-            (_, Some(tag)) if tag.kind == TagKind::Copy && has_been_used => own(tag.clone()),
+            (_, Some(tag))
+                if has_been_used && (tag.kind == TagKind::Copy || (self.promoted && tag.is_recorded())) =>
+            {
+                own(tag.clone())
+            }
             (_, Some(tag @ Tag { kind: TagKind::Recorded { .. }, held: None, .. }))
                 if !is_disguised
                     && (!self.inherits || (!self.promoted && tag.is_recorded_on(world.timeline()))) =>
@@ -287,6 +305,19 @@ impl Ending {
             recorded_at: None,
         }))
     }
+}
+
+/// The WAL that this node writes now cannot be decoded, so the slots are beyond repair. They cannot even be left in
+/// place: the server would not start again with a logical slot.
+fn forget_undecodable(world: &dyn World, replayed: &mut ReplayedSlots) {
+    for slot in replayed.slots() {
+        world.log(
+            LogLine::warning(format!("slotguard has lost replication slot \"{}\"", slot.entry.state.name))
+                .detail("This node has become the primary with wal_level below logical.")
+                .hint("Stop the slot's consumer before it creates the slot anew and skips transactions."),
+        );
+    }
+    replayed.note_wal_level_lowered();
 }
 
 pub fn as_copy(world: &dyn World, entry: Entry, recorded: Option<&ReplayedSlot>) -> Plan {

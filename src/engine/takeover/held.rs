@@ -337,6 +337,10 @@ fn check(review: &mut Review<'_>, inherited: &mut Inherited) -> Result<(), Reaso
     if let Some(fork) = hold.beyond {
         return Err(Reason::PositionBeyondFork { confirmed: state.confirmed, fork });
     }
+    // The next checkpoint would invalidate the slot for good, though its WAL may be had again.
+    if state.restart < anchor::oldest_kept(world) {
+        return Err(anchor::retention_limit(world, state.restart));
+    }
     review.prerequisites.check_wal(world, state.restart)?;
     review.prerequisites.provide_snapshot(world, &entry, &state, &review.ending.replayed)?;
     let finding = match hold.unpinned {
