@@ -12,6 +12,7 @@
 //! | `takeover` | the worker, once recovery is over | makes each slot this primary's own, or holds it |
 //! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
 //! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
+//! | [`lease`] | walsenders, walreceivers, consumers | tells a promoted standby whether it has all that consumers have seen |
 //!
 //! [`worker`] picks the role, and [`ask`] is how other processes get its attention.
 
@@ -23,6 +24,7 @@ mod copies;
 pub mod files;
 mod follower;
 pub mod gate;
+pub mod lease;
 mod prerequisites;
 mod recorder;
 mod records;

@@ -16,6 +16,7 @@ pub mod copy;
 pub mod filter;
 pub mod fork;
 mod format1;
+pub mod lease;
 pub mod logged;
 pub mod pace;
 pub mod prepared;

@@ -5,6 +5,7 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::lease::LeaseFile;
 use crate::record::{Entry, RECORD_LIMIT, Record, Unreadable, VERSION};
 use crate::replayed::FollowerState;
 use crate::tag::Tag;
@@ -79,6 +80,15 @@ pub trait Stored: Serialize + DeserializeOwned {
             return Err(Unreadable::Damaged);
         }
         Self::from_body(summed.strip_prefix(&Self::MAGIC).ok_or(Unreadable::Damaged)?)
+    }
+}
+
+impl Stored for LeaseFile {
+    const MAGIC: [u8; 4] = *b"SGls";
+
+    /// The release that wrote format 1 had no such file.
+    fn from_body(body: &[u8]) -> Result<LeaseFile, Unreadable> {
+        read::<LeaseFile, LeaseFile>(body)
     }
 }
 
