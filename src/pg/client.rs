@@ -114,14 +114,17 @@ pub fn serve(decoding: Decoding<'_>, has_input: bool) {
 
 /// Queues a keepalive, from a walsender that is streaming, with the position that it has sent up to.
 pub fn send_keepalive() {
-    // SAFETY: this process's own entry, and bytes that are copied into the send buffer.
-    unsafe {
-        let Some(sender) = pg_sys::MyWalSnd.as_ref() else { return };
-        let (position, now) = (sender.sentPtr.to_be_bytes(), crate::server::now().0.to_be_bytes());
-        let message = [&b"k"[..], &position, &now, &[0]].concat();
-        let (body, length) = (message.as_ptr().cast(), message.len());
-        sys::guarded(|| ((*sys::PqCommMethods).putmessage_noblock)(b'd' as _, body, length));
-    }
+    // SAFETY: the global is null or this process's own entry.
+    let Some(sender) = (unsafe { pg_sys::MyWalSnd.as_ref() }) else { return };
+    let (position, now) = (sender.sentPtr.to_be_bytes(), crate::server::now().0.to_be_bytes());
+    send_copy_data(&[&b"k"[..], &position, &now, &[0]].concat());
+}
+
+/// Queues a CopyData message, from a walsender that is streaming.
+pub fn send_copy_data(message: &[u8]) {
+    let (body, length) = (message.as_ptr().cast(), message.len());
+    // SAFETY: the bytes are copied into the send buffer.
+    unsafe { sys::guarded(|| ((*sys::PqCommMethods).putmessage_noblock)(b'd' as _, body, length)) };
 }
 
 /// Whether there is output that the client has not taken yet.

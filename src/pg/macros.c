@@ -13,7 +13,9 @@
 #include "access/visibilitymapdefs.h"
 #include "catalog/storage_xlog.h"
 #include "commands/dbcommands_xlog.h"
+#include "common/controldata_utils.h"
 #include "libpq/libpq.h"
+#include "miscadmin.h"
 #include "replication/decode.h"
 #include "replication/message.h"
 #include "replication/snapbuild.h"
@@ -21,6 +23,7 @@
 #include "storage/spin.h"
 #include "storage/standbydefs.h"
 #include "utils/fmgrtab.h"
+#include "utils/timeout.h"
 
 /* build.rs writes this from declared.rs. */
 #include "assertions.h"
@@ -47,6 +50,38 @@ LWLock *
 slotguard_slot_control_lock(void)
 {
 	return ReplicationSlotControlLock;
+}
+
+/* The server's SIGALRM handler sets the latch, and nothing more is wanted. */
+static void
+do_nothing(void)
+{
+}
+
+/* Sets this process's latch after a while. It must be one in which the server uses no timeouts. */
+void
+slotguard_wake_after(int milliseconds)
+{
+	static int	timeout = -1;
+
+	if (timeout < 0)
+	{
+		InitializeTimeouts();
+		timeout = RegisterTimeout(USER_TIMEOUT, do_nothing);
+	}
+	enable_timeout_after(timeout, milliseconds);
+}
+
+/* The start of the checkpoint record that pg_control names. */
+XLogRecPtr
+slotguard_last_checkpoint(void)
+{
+	bool		is_sound;
+	ControlFileData *control = get_controlfile(DataDir, &is_sound);
+	XLogRecPtr	checkpoint = is_sound ? control->checkPoint : InvalidXLogRecPtr;
+
+	pfree(control);
+	return checkpoint;
 }
 
 /* Sets the fields of the report that the server is building. NULL leaves a field as it is. */

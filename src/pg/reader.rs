@@ -198,3 +198,12 @@ impl Drop for Reader {
         }
     }
 }
+
+/// Where the valid WAL of `timeline` ends in pg_wal, as crash recovery would find it. It reads all the WAL
+/// since the last checkpoint, and may be called in the postmaster before recovery has begun.
+pub fn end_in_pg_wal(timeline: Timeline) -> Option<Lsn> {
+    // SAFETY: reads pg_control.
+    let checkpoint = Lsn(unsafe { sys::guarded(|| sys::slotguard_last_checkpoint()) }).get()?;
+    let mut reader = Reader::new(Files(vec![wal::history(timeline)]), checkpoint, Lsn::MAX);
+    std::iter::from_fn(|| Some(reader.read().ok()??.end)).last()
+}

@@ -106,6 +106,8 @@ unsafe extern "C-unwind" {
     pub fn slotguard_spin_release(lock: *mut pg_sys::slock_t);
     pub safe fn slotguard_slot_allocation_lock() -> *mut pg_sys::LWLock;
     pub safe fn slotguard_slot_control_lock() -> *mut pg_sys::LWLock;
+    pub fn slotguard_wake_after(milliseconds: c_int);
+    pub fn slotguard_last_checkpoint() -> u64;
     pub fn slotguard_set_report(
         code: c_int,
         message: *const c_char,

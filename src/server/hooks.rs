@@ -40,6 +40,7 @@ pub fn install(mode: Preloading) {
         before_reply: walsender::before,
         on_copy_done: stream::on_copy_done,
         keepalive: stream::keepalive,
+        on_reply_time: drop,
     });
     sql::install(sql::Hooks { before_subscription_command: subscription::check });
     let wrapped = functions::install(functions::Hooks {

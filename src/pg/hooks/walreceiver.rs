@@ -12,6 +12,7 @@ use std::ffi::{c_char, c_int};
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 use slotguard_model::Xid;
 
+use super::receiver_stream::{self, ORIGINAL, is_walreceiver};
 use crate::sys::Registered;
 
 pub struct Hooks {
@@ -26,7 +27,6 @@ const FEEDBACK_SIZE: usize = 1 + 8 + 8 + 8;
 const CATALOG_XMIN_AT: usize = 1 + 8 + 8;
 
 static HOOKS: Registered<Hooks> = Registered::new();
-static mut ORIGINAL: *const pg_sys::WalReceiverFunctionsType = std::ptr::null();
 
 pub fn install(hooks: Hooks) {
     HOOKS.set(hooks);
@@ -34,16 +34,17 @@ pub fn install(hooks: Hooks) {
     // static table, and the copy is never freed.
     unsafe {
         pg_sys::load_file(c"libpqwalreceiver".as_ptr(), false);
-        ORIGINAL = pg_sys::WalReceiverFunctions;
-        let original = ORIGINAL.as_ref().expect("libpqwalreceiver has set WalReceiverFunctions");
-        let wrapped = pg_sys::WalReceiverFunctionsType { walrcv_send: Some(send), ..*original };
+        let original =
+            *pg_sys::WalReceiverFunctions.as_ref().expect("libpqwalreceiver has set its functions");
+        ORIGINAL.set(original);
+        let wrapped = pg_sys::WalReceiverFunctionsType {
+            walrcv_startstreaming: Some(receiver_stream::start),
+            walrcv_receive: Some(receiver_stream::receive),
+            walrcv_send: Some(send),
+            ..original
+        };
         pg_sys::WalReceiverFunctions = Box::leak(Box::new(wrapped));
     }
-}
-
-fn is_walreceiver() -> bool {
-    // SAFETY: reads a global.
-    unsafe { pg_sys::MyBackendType == pg_sys::BackendType::B_WAL_RECEIVER }
 }
 
 unsafe extern "C-unwind" fn send(
@@ -59,7 +60,10 @@ unsafe extern "C-unwind" fn send(
             pgrx_extern_c_guard(|| replace_catalog_xmin(&mut feedback));
             body = feedback.as_ptr().cast();
         }
-        (*ORIGINAL).walrcv_send.inspect(|original| original(connection, body, length));
+        if is_walreceiver() {
+            receiver_stream::note_sent(connection, std::slice::from_raw_parts(body.cast(), length as usize));
+        }
+        ORIGINAL.get().walrcv_send.inspect(|original| original(connection, body, length));
     }
 }
 

@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use pgrx::{pg_sys, pgrx_extern_c_guard};
-use slotguard_model::Lsn;
+use slotguard_model::{Lsn, Timestamp};
 
 use super::command_error;
 use crate::sys::{self, CommMethods, Registered};
@@ -28,6 +28,10 @@ pub struct Hooks {
     pub on_copy_done: fn(),
     /// Gets the position in a keepalive, and returns the one to send. None drops the keepalive.
     pub keepalive: fn(Lsn) -> Option<Lsn>,
+    /// The walsender is about to send a keepalive that asks for no answer. In a physical stream it does
+    /// that only for a status message that has asked for one. The argument is the time in the message
+    /// before that one, which the server is about to overwrite.
+    pub on_reply_time: fn(Timestamp),
 }
 
 static HOOKS: Registered<Hooks> = Registered::new();
@@ -93,6 +97,10 @@ unsafe extern "C-unwind" fn putmessage_noblock(kind: c_char, mut body: *const c_
             [b'c'] => pgrx_extern_c_guard(HOOKS.get().on_copy_done),
             [b'd'] if length == KEEPALIVE_SIZE && body.cast::<u8>().read() == b'k' => {
                 keepalive = body.cast::<[u8; KEEPALIVE_SIZE]>().read();
+                if let (Some(sender), [.., 0]) = (pg_sys::MyWalSnd.as_ref(), keepalive) {
+                    let time = Timestamp(sender.replyTime);
+                    pgrx_extern_c_guard(|| (HOOKS.get().on_reply_time)(time));
+                }
                 let position = keepalive[1..9].as_mut_ptr().cast::<[u8; 8]>();
                 let sent = Lsn(u64::from_be_bytes(position.read()));
                 let Some(allowed) = pgrx_extern_c_guard(|| (HOOKS.get().keepalive)(sent)) else {
