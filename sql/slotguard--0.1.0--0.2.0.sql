@@ -31,3 +31,51 @@ LEFT JOIN pg_catalog.pg_database d ON d.oid = s.database
 WHERE slotguard._library_version() IS NOT NULL;
 
 DROP FUNCTION slotguard._old_status;
+
+-- standbys
+
+ALTER FUNCTION slotguard._standbys RENAME TO _old_standbys;
+
+CREATE FUNCTION slotguard._standbys()
+RETURNS TABLE (
+    name text, application_name text, slot_name text, pid integer, flush_lsn pg_lsn,
+    counts boolean, awaited boolean, detail text, barrier_timed_out boolean,
+    ready boolean, not_ready text[])
+ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'standbys_wrapper';
+COMMENT ON FUNCTION slotguard._standbys IS 'serves the view slotguard.standbys';
+
+CREATE OR REPLACE VIEW slotguard.standbys AS
+SELECT * FROM slotguard._standbys() WHERE slotguard._library_version() IS NOT NULL;
+COMMENT ON VIEW slotguard.standbys IS
+    'on a primary, each standby: how far it has flushed, whether the barrier waits for it, and whether it could take over';
+
+DROP FUNCTION slotguard._old_standbys;
+
+-- stats
+
+ALTER FUNCTION slotguard._stats RENAME TO _old_stats;
+
+CREATE FUNCTION slotguard._stats()
+RETURNS TABLE (
+    role text, worker_pid integer, records_written bigint, bytes_written bigint, records_read bigint,
+    bytes_scanned bigint, bytes_fetched bigint, last_record_at timestamptz, follower_lag_bytes bigint,
+    barrier_waits bigint, barrier_wait_ms double precision, barrier_stalled_since timestamptz,
+    barrier_timeouts bigint, barrier_timed_out_since timestamptz,
+    errors bigint, last_error text, last_error_at timestamptz,
+    covered_until timestamptz, in_doubt_since timestamptz)
+ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'stats_wrapper';
+COMMENT ON FUNCTION slotguard._stats IS 'serves the view slotguard.stats';
+
+CREATE OR REPLACE VIEW slotguard.stats AS
+SELECT * FROM slotguard._stats() WHERE slotguard._library_version() IS NOT NULL;
+
+DROP FUNCTION slotguard._old_stats;
+
+-- A restored clone's slots reach back before its backup, so the REPLICATION attribute is not enough for this.
+
+CREATE FUNCTION slotguard.accept_failover()
+RETURNS void
+LANGUAGE c AS 'MODULE_PATHNAME', 'accept_failover_wrapper';
+COMMENT ON FUNCTION slotguard.accept_failover IS
+    'ends this node''s doubt about its last failover, and lets consumers in';
+REVOKE EXECUTE ON FUNCTION slotguard.accept_failover FROM PUBLIC;

@@ -111,3 +111,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: a no longer reports slotguard's metrics}
+
+  - name: a node is in doubt until its failover is accepted
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_in_doubt{instance="b"}', values: 0 1 1 0}
+    alert_rule_test:
+      - alertname: SlotguardInDoubt
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: b}
+            exp_annotations: {summary: "b refuses its consumers after a failover: see slotguard.check() there"}
+      - {alertname: SlotguardInDoubt, eval_time: 3m}

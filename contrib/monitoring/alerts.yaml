@@ -31,6 +31,12 @@ groups:
         annotations:
           summary: "slotguard's worker is not running on {{ $labels.instance }}"
 
+      - alert: SlotguardInDoubt
+        expr: slotguard_in_doubt == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} refuses its consumers after a failover: see slotguard.check() there"
+
       - alert: SlotguardBarrierStalled
         expr: slotguard_barrier_stalled_seconds > 60
         labels: {severity: critical}
@@ -53,7 +59,7 @@ groups:
           summary: "Slot {{ $labels.slot_name }} holds {{ $value | humanize1024 }}B of WAL on {{ $labels.instance }}"
 
       - alert: SlotguardMisconfigured
-        expr: slotguard_check_errors{name!~"ready|barrier|worker"} > 0
+        expr: slotguard_check_errors{name!~"ready|barrier|doubt|worker"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:

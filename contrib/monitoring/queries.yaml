@@ -13,6 +13,8 @@ slotguard:
                AS barrier_stalled_seconds,
            (barrier_timed_out_since IS NOT NULL)::int AS barrier_timed_out,
            barrier_timeouts AS barrier_timeouts_total,
+           (in_doubt_since IS NOT NULL)::int AS in_doubt,
+           (covered_until IS NOT NULL)::int AS covered,
            errors AS errors_total
     FROM slotguard.stats
   metrics:
@@ -23,6 +25,8 @@ slotguard:
     - barrier_stalled_seconds: {usage: GAUGE, description: How long a consumer has been waiting for the standbys}
     - barrier_timed_out: {usage: GAUGE, description: 1 while consumers go on unprotected}
     - barrier_timeouts_total: {usage: COUNTER, description: Times that slotguard.barrier_timeout has passed}
+    - in_doubt: {usage: GAUGE, description: 1 while consumers are refused after a failover that was not covered}
+    - covered: {usage: GAUGE, description: 1 on a standby that holds a lease}
     - errors_total: {usage: COUNTER, description: Faults that the worker has met}
 
 slotguard_slot:

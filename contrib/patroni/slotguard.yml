@@ -16,9 +16,6 @@ bootstrap:
         # Your logical slots, one for each other member, one for slotguard, and some for table copies.
         max_replication_slots: 20
         max_wal_senders: 20
-        # Patroni promotes the standby with the most WAL, so any one is enough. With
-        # synchronous_mode it promotes a synchronous one: write SYNCHRONOUS then.
-        slotguard.barrier: ANY 1 (*)
   # Patroni adds the connection string.
   post_bootstrap: psql --no-psqlrc --command "CREATE EXTENSION slotguard" --dbname
 

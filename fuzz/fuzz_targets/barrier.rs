@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             assert!((1..=text.chars().count() + 1).contains(&error.position));
             assert_eq!(as_synchronous_names, Err(error));
         }
-        Ok(Barrier::Off | Barrier::Synchronous) => {}
+        Ok(Barrier::Auto | Barrier::Off | Barrier::Synchronous) => {}
         Ok(ref barrier @ Barrier::Listed(ref quorum)) => {
             assert!(!quorum.members.is_empty());
             assert_eq!(as_synchronous_names.unwrap().unwrap().members, quorum.members);

@@ -4,6 +4,7 @@
 
 use std::fmt::Debug;
 
+use slotguard_model::lease::LeaseFile;
 use slotguard_model::Timeline;
 use slotguard_model::replayed::FollowerState;
 use slotguard_model::stored::Stored;
@@ -20,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let summed = &bytes[..bytes.len().saturating_sub(4)];
     for file in [bytes, &[summed, &crc32fast::hash(summed).to_le_bytes()].concat()] {
         let (tag, state) = (read::<Tag>(file), read::<FollowerState>(file));
+        read::<LeaseFile>(file);
         assert!(tag.is_none() || state.is_none());
         if let Some(problem) = state.and_then(|state| state.replayed.problem(state.position, Timeline(1))) {
             assert!(!problem.detail().is_empty());

@@ -143,11 +143,14 @@ impl<'a> NodeBuilder<'a> {
         node
     }
 
-    /// Creates and starts the node. A new system gets `t` and the extension.
+    /// Creates and starts the node. A new system gets `t` and the extension, and a standby its lease if it is to have one.
     #[track_caller]
     pub fn start(&self) -> Node {
         let node = self.create();
         node.start();
+        if let Source::Standby(upstream) = &self.source {
+            node.wait_covered_by(upstream);
+        }
         if self.is_new_system() {
             node.create_table();
             if self.slotguard {

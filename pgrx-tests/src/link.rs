@@ -34,6 +34,7 @@ impl Cluster {
         let standby = self.node(name).standby_of(upstream).create();
         let link = self.link(&standby, upstream);
         standby.start();
+        standby.wait_covered_by(upstream);
         (standby, link)
     }
 

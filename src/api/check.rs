@@ -3,6 +3,7 @@
 
 mod barrier;
 mod finding;
+mod lease;
 
 use std::time::Duration;
 
@@ -23,14 +24,16 @@ use slotguard_pg::{server, slots, wal};
 type Check = fn(&StatusRows) -> Vec<Finding>;
 
 /// Each check's name, and its message when it finds nothing.
-const CHECKS: [(&str, &str, Check); 18] = [
+const CHECKS: [(&str, &str, Check); 20] = [
     ("enabled", "slotguard is enabled", enabled),
     ("wal_level", "wal_level is logical", wal_level),
     ("hot_standby", "hot_standby is on", hot_standby),
     ("worker", "the worker is running", worker),
     ("worker_processes", "there is room for a backfill process", worker_processes),
     ("free_slots", "there is room for another replication slot", free_slots),
-    ("barrier", "a barrier is set", barrier::quorum),
+    ("barrier", "a barrier is in force", barrier::quorum),
+    ("doubt", "no failover is in doubt", lease::doubt),
+    ("standbys", "no standby is known not to be ready", lease::standbys),
     ("barrier_names", "no name in the barrier is known to be wrong", barrier::names),
     ("unguarded_slots", "every persistent logical slot is guarded", unguarded_slots),
     ("ready", "every guarded slot is ready", ready),
@@ -73,7 +76,9 @@ fn guarded(status: &StatusRows) -> impl Iterator<Item = &StatusRow> {
 
 fn enabled(_: &StatusRows) -> Vec<Finding> {
     unless(settings::enabled(), || {
-        error("slotguard.enabled is off, so no slot is guarded", set_and_reload("slotguard.enabled", "on"))
+        // A replica that is never to be promoted is switched off on purpose.
+        let severity = if server::in_recovery() { warning } else { error };
+        severity("slotguard.enabled is off, so no slot is guarded", set_and_reload("slotguard.enabled", "on"))
     })
 }
 
@@ -162,7 +167,11 @@ fn unguarded_slots(status: &StatusRows) -> Vec<Finding> {
 fn ready(status: &StatusRows) -> Vec<Finding> {
     let of = |subject: String, reason: &Reason| {
         let message = format!("{subject} is not ready ({}): {}", reason.code(), reason.detail());
-        let severity = if reason.is_routine() { warning } else { error };
+        let severity = if reason.is_routine() || (*reason == Reason::Disabled && server::in_recovery()) {
+            warning
+        } else {
+            error
+        };
         severity(message, remedy(reason))
     };
     let slots = guarded(status).filter(|row| row.reason != status.problem && !row.held);

@@ -10,10 +10,11 @@ use slotguard_model::slot::{ANCHOR, Mark, PIN, SlotState};
 use slotguard_model::{Lsn, Name, Xid};
 
 use super::two_phase::Scan;
-use super::{Deadline, given, may_change_primary, must_be_enabled, status};
-use crate::server::consumer::barrier::{COURTESY, Wait, Waiter};
+use super::{Deadline, given, may_change_primary, must_be_enabled, readiness, status};
+use crate::server::consumer::barrier::{self, COURTESY, Wait, Waiter};
 use crate::server::consumer::standbys;
 use crate::server::error::{Error, OrRaise};
+use crate::server::lease::state as lease;
 use crate::server::settings;
 use crate::server::shared::memory;
 use slotguard_engine::tags;
@@ -82,7 +83,7 @@ fn create(name: &Name, plugin: &Name, two_phase: bool, deadline: Deadline) -> Re
 
     let (began, mut wait) = (Instant::now(), Wait::new(Waiter::Function));
     while !wait.for_record(name) {
-        if standbys::tally().is_some() {
+        if barrier::is_in_force() {
             deadline.check(|| wait.waiting_for.clone())?;
         } else if began.elapsed() >= COURTESY {
             // If it is the worker that is late, the slot's status says why.
@@ -93,12 +94,13 @@ fn create(name: &Name, plugin: &Name, two_phase: bool, deadline: Deadline) -> Re
     if let Some(reason) = row.map_or(Some(Reason::NoRecord), |row| row.reason) {
         return Err(Error::Unable(reason));
     }
-    if standbys::tally().is_none_or(|tally| tally.needed == 0) {
+    if standbys::tally().is_none_or(|tally| tally.needed == 0) && !lease::has_members() {
         Message::new(format!("replication slot \"{name}\" is recorded, but no standby is known to have it"))
-            .detail("No slotguard.barrier names a standby. A failover can lose the slot, or transactions that its consumer has already received.")
-            .hint("Set slotguard.barrier to the standbys that may be promoted.")
+            .detail("No standby holds a lease, or is named by slotguard.barrier. A failover can lose the slot, or transactions that its consumer has already received.")
+            .hint("slotguard.standbys says why each standby does not count.")
             .notice();
     }
+    readiness::warn_of_standbys(deadline);
     held.persist();
     Ok(confirmed)
 }

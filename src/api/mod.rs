@@ -3,11 +3,14 @@
 //! A `pg_lsn` or `timestamptz` passes here as the `i64` that it is. Privileges are checked here too,
 //! because REPLICATION is an attribute and cannot be granted to.
 
+mod accept;
 mod check;
 mod create;
 mod failover;
-mod monitor;
 mod orphans;
+mod readiness;
+mod standbys;
+mod stats;
 mod status;
 mod sync;
 #[cfg(any(test, feature = "pg_test"))]

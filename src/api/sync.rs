@@ -5,7 +5,7 @@ use pgrx::prelude::*;
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
 
-use super::{Deadline, may_change, must_be_enabled};
+use super::{Deadline, may_change, must_be_enabled, readiness};
 use crate::server::consumer::barrier::{Wait, Waiter};
 use crate::server::error::{Error, OrRaise};
 use crate::server::node::wal::wal_files;
@@ -46,6 +46,7 @@ fn on_primary(deadline: Deadline) -> Result<Lsn, Error> {
     while wait.for_wal(end).is_none() {
         deadline.check(|| wait.waiting_for.clone())?;
     }
+    readiness::warn_of_standbys(deadline);
     Ok(end)
 }
 

@@ -6,7 +6,7 @@ use slotguard_model::Name;
 use slotguard_model::reason::Reason;
 use slotguard_model::status::StatusRows;
 
-use crate::world::{Log, LogLine};
+use crate::world::{LogLine, World};
 
 /// What was last logged for each guarded slot: whether it was held, and unless it was ready, the reason's code and
 /// whether that was routine.
@@ -14,7 +14,7 @@ use crate::world::{Log, LogLine};
 pub struct Announcer(BTreeMap<Name, (bool, Option<(&'static str, bool)>)>);
 
 impl Announcer {
-    pub fn announce(&mut self, log: &dyn Log, status: &StatusRows) {
+    pub fn announce(&mut self, world: &dyn World, status: &StatusRows) {
         let mut before = std::mem::take(&mut self.0);
         for row in status.rows.iter().filter(|row| row.guarded) {
             let (name, now) = (
@@ -29,17 +29,24 @@ impl Announcer {
             self.0.insert(name, now);
             match &row.reason {
                 _ if last == Some(now) => {}
-                None => log.log(LogLine::info(format!("slotguard: slot \"{name}\" is ready for failover"))),
+                None => {
+                    // A primary has not seen any standby get the slot.
+                    let state = if world.in_recovery() { "ready for failover" } else { "recorded" };
+                    world.log(LogLine::info(format!("slotguard: slot \"{name}\" is {state}")));
+                }
                 Some(reason) => {
                     let state = if row.held { "held" } else { "not ready for failover" };
                     let line =
                         LogLine::info(format!("slotguard: slot \"{name}\" is {state}: {}", reason.code()));
-                    log.log(LogLine { is_warning: row.held || !reason.is_routine(), ..line.because(reason) });
+                    world.log(LogLine {
+                        is_warning: row.held || !reason.is_routine(),
+                        ..line.because(reason)
+                    });
                 }
             }
         }
         for name in before.keys() {
-            log.log(LogLine::info(format!("slotguard: slot \"{name}\" is no longer guarded")));
+            world.log(LogLine::info(format!("slotguard: slot \"{name}\" is no longer guarded")));
         }
     }
 }

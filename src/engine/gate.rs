@@ -227,15 +227,19 @@ pub enum Recorded {
 /// two_phase, and with that whatever the consumer got next.
 pub fn recorded(world: &dyn World, name: &Name) -> Recorded {
     let local = world.find_slot(name).map(|slot| slots::with_tag(world, slot));
-    let Some(local) = local.filter(|local| slots::is_guarded(world, local)) else {
-        return Recorded::Needless;
-    };
+    local
+        .filter(|local| slots::is_guarded(world, local))
+        .map_or(Recorded::Needless, |local| recorded_as(world, &local))
+}
+
+/// [`recorded`], for a slot that is guarded.
+pub fn recorded_as(world: &dyn World, local: &LocalSlot) -> Recorded {
     // A user's slot that has a recorded slot's name is never logged. A stream that it had before the promotion goes on.
-    if matches!(held_for(world, name, false), Some(Reason::NameClash { .. })) {
+    if matches!(held_for(world, &local.slot.name(), false), Some(Reason::NameClash { .. })) {
         return Recorded::Needless;
     }
     let place = &world.per_slot()[local.slot.index];
-    match local.tagged.id().map(|id| Entry::digest(id, local.state(), slots::open_fork(world, &local))) {
+    match local.tagged.id().map(|id| Entry::digest(id, local.state(), slots::open_fork(world, local))) {
         Some(digest) if place.digest.load(SeqCst) == digest => {
             Recorded::At(place.digest_lsn.get(), place.digest_at.get().unwrap_or_default())
         }

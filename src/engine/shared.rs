@@ -134,7 +134,7 @@ pub struct PerSlot {
     /// history, even if it has streamed on past the promotion.
     pub decoded_in_recovery: Fingerprint,
     /// On a primary: `Entry::digest` of the slot's newest record, or zero, and the end and the time of the
-    /// first record that had it. `digest` is stored last.
+    /// first record that had it, or that left the slot out. `digest` is stored last.
     pub digest: AtomicU64,
     pub digest_lsn: AtomicLsn,
     pub digest_at: AtomicMoment,

@@ -57,6 +57,13 @@ pub fn guarded(world: &dyn World, all: &[LocalSlot]) -> Vec<bool> {
     world.filter().guarded(&all.iter().map(|local| (local.state(), mark(local))).collect::<Vec<_>>())
 }
 
+/// Every slot that a primary guards.
+pub fn all_guarded(world: &dyn World) -> Vec<LocalSlot> {
+    let all = all_with_tags(world);
+    let guarded = guarded(world, &all);
+    all.into_iter().zip(guarded).filter_map(|(local, guarded)| guarded.then_some(local)).collect()
+}
+
 /// Leaves the slot in place, unusable and holding nothing.
 pub(crate) fn invalidate(world: &dyn World, slot: &Slot, cause: Invalidation) {
     world.change_slot(slot, &mut |slot| {

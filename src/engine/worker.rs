@@ -9,6 +9,7 @@ use slotguard_model::status::StatusRows;
 
 use crate::announce::Announcer;
 use crate::follower::Follower;
+use crate::lease::duties::Duties;
 use crate::recorder::{Inheritance, Recorder};
 use crate::shared::Phase;
 use crate::takeover::Takeover;
@@ -41,9 +42,15 @@ pub struct Worker {
     role: Role,
     announcer: Announcer,
     announced: Option<Moment>,
+    /// Without it the records have no membership, as under a barrier that is not `auto`.
+    lease: Option<Box<dyn Duties>>,
 }
 
 impl Worker {
+    pub fn new(lease: Box<dyn Duties>) -> Worker {
+        Worker { lease: Some(lease), ..Worker::default() }
+    }
+
     /// Does what there is to do, answers whoever has asked, and says how long the process may sleep. `reloaded`: it
     /// has just read its settings again.
     pub fn pass(&mut self, world: &dyn World, reloaded: bool) -> Duration {
@@ -51,7 +58,8 @@ impl Worker {
         let ticket = worker.asked.load(SeqCst);
         let asked = ticket > worker.answered.load(SeqCst);
         self.role.follow_the_node(world);
-        let outcome = self.role.pass(world, asked, reloaded).inspect_err(|fault| world.report(fault));
+        let outcome =
+            self.role.pass(world, &mut self.lease, asked, reloaded).inspect_err(|fault| world.report(fault));
         if asked || self.announced.is_none_or(|at| world.since(at) >= ANNOUNCE_EVERY) {
             let mut status = self.role.status(world);
             if let (Some(status), Err(fault)) = (&mut status, &outcome) {
@@ -76,7 +84,9 @@ impl Worker {
         match &mut self.role {
             Role::Standby(follower) => follower.finish(world),
             Role::Primary(primary) if primary.is_recording => {
-                let _ = primary.record(world, Scope::Exact, true).inspect_err(|fault| world.report(fault));
+                let _ = primary
+                    .record(world, &mut self.lease, Scope::Exact, true)
+                    .inspect_err(|fault| world.report(fault));
             }
             Role::Waiting | Role::Primary(_) => {}
         }
@@ -104,16 +114,26 @@ impl Role {
         Role::Primary(Box::new(Primary { takeover, recorder: Recorder::default(), is_recording: false }))
     }
 
-    fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Result<Duration, Fault> {
+    fn pass(
+        &mut self,
+        world: &dyn World,
+        lease: &mut Option<Box<dyn Duties>>,
+        asked: bool,
+        reloaded: bool,
+    ) -> Result<Duration, Fault> {
         match self {
             Role::Waiting => Ok(10 * MOMENT),
             Role::Standby(follower) => {
                 if reloaded {
                     follower.prerequisites.backfill.retry_now();
                 }
-                Ok(follower.pass(world, asked || reloaded))
+                let pause = follower.pass(world, asked || reloaded);
+                if let (Some(lease), Some(report)) = (lease, follower.take_report()) {
+                    lease.report(&report);
+                }
+                Ok(pause)
             }
-            Role::Primary(primary) => primary.pass(world, asked, reloaded),
+            Role::Primary(primary) => primary.pass(world, lease, asked, reloaded),
         }
     }
 
@@ -144,10 +164,16 @@ impl Role {
 }
 
 impl Primary {
-    fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Result<Duration, Fault> {
+    fn pass(
+        &mut self,
+        world: &dyn World,
+        lease: &mut Option<Box<dyn Duties>>,
+        asked: bool,
+        reloaded: bool,
+    ) -> Result<Duration, Fault> {
         let mut pause = TICK;
         if let Some(takeover) = &mut self.takeover {
-            pause = takeover.pass(world, asked, reloaded);
+            pause = takeover.pass(world, lease.as_deref_mut().map(|lease| lease as _), asked, reloaded);
             // A record written now would say that the slots which are not known yet are gone.
             if !takeover.has_read() {
                 return Ok(pause);
@@ -157,19 +183,38 @@ impl Primary {
             world.log(LogLine::info("slotguard is recording this primary's slots"));
         }
         let scope = if world.shared().worker.wants_whole.swap(false) { Scope::Whole } else { Scope::Changes };
-        pause = pause.min(self.record(world, scope, asked || reloaded)?);
-        if self.recorder.is_current() && self.takeover.take_if(|takeover| takeover.finish(world)).is_some() {
+        pause = pause.min(self.record(world, lease, scope, asked || reloaded)?);
+        // Until the file says what this node has found out, only the anchor's state does.
+        let is_stored = lease.is_none() || self.recorder.membership.is_some();
+        if is_stored
+            && self.recorder.is_current()
+            && self.takeover.take_if(|takeover| takeover.finish(world)).is_some()
+        {
             // There may be room for the pin only now.
-            return self.record(world, Scope::Changes, true);
+            return self.record(world, lease, Scope::Changes, true);
         }
         Ok(pause)
     }
 
-    fn record(&mut self, world: &dyn World, scope: Scope, asked: bool) -> Result<Duration, Fault> {
+    fn record(
+        &mut self,
+        world: &dyn World,
+        lease: &mut Option<Box<dyn Duties>>,
+        mut scope: Scope,
+        asked: bool,
+    ) -> Result<Duration, Fault> {
+        if let Some(membership) = lease.as_mut().and_then(|lease| lease.store()) {
+            (self.recorder.membership, scope) = (Some(membership), Scope::Whole);
+        }
         let inheritance = self.takeover.as_ref().map_or_else(Inheritance::default, Takeover::inheritance);
         let outcome = self.recorder.pass(world, scope, asked, &inheritance);
+        let written = self.recorder.take_written();
+        let with_membership = written.iter().find(|(record, ..)| record.membership.is_some());
+        if let (Some(lease), Some((_, _, end))) = (lease, with_membership) {
+            lease.note_logged(*end);
+        }
         if let Some(takeover) = &mut self.takeover {
-            takeover.note_written(self.recorder.take_written());
+            takeover.note_written(written);
         }
         outcome
     }

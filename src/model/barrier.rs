@@ -25,7 +25,9 @@ pub struct Quorum {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Barrier {
+    /// Every standby that holds a lease.
     #[default]
+    Auto,
     Off,
     /// Whatever `synchronous_standby_names` says.
     Synchronous,
@@ -34,6 +36,9 @@ pub enum Barrier {
 
 impl Barrier {
     pub fn parse(text: &str) -> Result<Barrier, SyntaxError> {
+        if text.trim().eq_ignore_ascii_case("auto") {
+            return Ok(Barrier::Auto);
+        }
         if text.trim().eq_ignore_ascii_case("synchronous") {
             return Ok(Barrier::Synchronous);
         }
@@ -155,6 +160,8 @@ mod tests {
     #[test]
     fn every_form_is_read_as_people_type_it() {
         assert_eq!(Barrier::parse(" \t"), Ok(Barrier::Off));
+        assert_eq!(Barrier::parse("Auto "), Ok(Barrier::Auto));
+        assert_eq!(Barrier::parse("\"auto\""), listed(Method::All, &["auto"]));
         assert_eq!(Barrier::parse(" Synchronous "), Ok(Barrier::Synchronous));
         assert_eq!(Barrier::parse("a , b"), listed(Method::All, &["a", "b"]));
         assert_eq!(Barrier::parse("any 2(a,b,*)"), listed(Method::Any(2), &["a", "b", "*"]));

@@ -48,7 +48,17 @@ impl From<Record> for record::Record {
     fn from(old: Record) -> record::Record {
         let Record { horizon, timeline, at, protection, whole, slots, dropped, snapshots } = old;
         let slots = slots.into_iter().map(Into::into).collect();
-        record::Record { horizon, timeline, at, protection, whole, slots, dropped, snapshots }
+        record::Record {
+            horizon,
+            timeline,
+            at,
+            protection,
+            whole,
+            slots,
+            dropped,
+            snapshots,
+            membership: None,
+        }
     }
 }
 
@@ -90,8 +100,17 @@ impl From<FollowerState> for replayed::FollowerState {
             (name, ReplayedSlot { entry: entry.into(), lsn, at, timeline })
         });
         let slots = slots.collect();
-        let replayed =
-            ReplayedSlots { slots, snapshots, newest, whole_at, unreadable, unanswered, restart: None };
+        let replayed = ReplayedSlots {
+            slots,
+            snapshots,
+            newest,
+            whole_at,
+            unreadable,
+            unanswered,
+            restart: None,
+            membership: None,
+            changed_at: newest.map_or(Lsn::NONE, |newest| newest.end),
+        };
         replayed::FollowerState { position, kept_from, replayed, system_id: None, copies: Vec::new() }
     }
 }

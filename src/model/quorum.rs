@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::barrier::{Member, Method, Quorum};
+use crate::lease::NodeId;
 use crate::{Lsn, Name};
 
 /// What is at the other end of a walsender.
@@ -26,6 +27,10 @@ pub struct Peer {
     /// The client's address; empty on a Unix socket.
     pub host: Name,
     pub kind: Kind,
+    /// None unless it runs slotguard.
+    pub id: Option<NodeId>,
+    /// It has said that slotguard is enabled there. Any client can report a replay position.
+    pub keeps_slots: bool,
     /// None once it has disconnected. What it had flushed by then, it still has.
     pub pid: Option<i32>,
     /// It has caught up since it connected.
@@ -41,6 +46,9 @@ impl Peer {
 
     /// A standby can have two walsenders, until the one of a broken connection times out.
     fn is_same_node(&self, other: &Peer) -> bool {
+        if let (Some(id), Some(other)) = (self.id, other.id) {
+            return id == other;
+        }
         if !self.slot.is_empty() && !other.slot.is_empty() {
             return self.slot == other.slot;
         }
@@ -62,6 +70,7 @@ pub enum Standing {
     ThisNode,
     Subscriber,
     NotAStandby,
+    KeepsNoSlots,
     Duplicate,
     Unlisted,
 }
@@ -82,6 +91,9 @@ impl fmt::Display for Standing {
             Standing::ThisNode => "is this node",
             Standing::Subscriber => "is a logical subscriber, which never counts",
             Standing::NotAStandby => "is not replaying WAL",
+            Standing::KeepsNoSlots => {
+                "has not said that slotguard is enabled there, and so counts only by name"
+            }
             Standing::Duplicate => "is a second connection of a standby that already counts",
             Standing::Unlisted => "is not named by slotguard.barrier",
         })
@@ -228,7 +240,8 @@ fn hear(quorum: &Quorum, peer: &Peer, peers: &[Peer]) -> Option<(usize, Voice)> 
             (Kind::Subscriber, None) => return None,
             (Kind::Subscriber, Some(_)) => Standing::Subscriber,
             (_, None) => Standing::Unlisted,
-            (Kind::Standby, Some(_)) => Standing::Counts,
+            (Kind::Standby, Some(_)) if peer.keeps_slots || named.is_some() => Standing::Counts,
+            (Kind::Standby, Some(_)) => Standing::KeepsNoSlots,
             (Kind::Archiver, Some(_)) if named.is_some() => Standing::Counts,
             (Kind::Archiver | Kind::Other, Some(_)) => Standing::NotAStandby,
         }
@@ -255,6 +268,8 @@ mod tests {
             slot,
             host,
             kind,
+            id: None,
+            keeps_slots: kind == Kind::Standby,
             pid: Some(1),
             streaming: true,
             flushed: Lsn(flushed),
@@ -301,6 +316,22 @@ mod tests {
         assert_eq!(position("ANY 2 (*)", &[standby("a", 10), standby("a", 20)]), 0);
         let elsewhere = Peer { host: "10.0.0.2".into(), ..standby("a", 20) };
         assert_eq!(position("ANY 2 (*)", &[standby("a", 10), elsewhere]), 10);
+    }
+
+    #[test]
+    fn twins_are_told_apart_by_their_ids() {
+        let twin = |id, flushed| Peer { id: Some(NodeId(id)), ..standby("a", flushed) };
+        assert_eq!(position("*", &[twin(1, 10), twin(2, 20)]), 10);
+        assert_eq!(position("ANY 2 (*)", &[twin(1, 10), twin(2, 20)]), 10);
+        assert_eq!(position("ANY 2 (*)", &[twin(1, 10), twin(1, 20)]), 0);
+    }
+
+    #[test]
+    fn a_replica_that_keeps_no_slots_counts_only_by_name() {
+        let peers = [standby("a", 10), Peer { keeps_slots: false, ..standby("r", 20) }];
+        assert_eq!(position("ANY 1 (*)", &peers), 10);
+        assert_eq!(position("ANY 1 (r, *)", &peers), 20);
+        assert_eq!(position("*", &peers[1..]), 0);
     }
 
     #[test]

@@ -8,6 +8,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use crate::fork::Fork;
+use crate::lease::Membership;
 use crate::slot::{SlotId, SlotState};
 use crate::{Lsn, Name, Timeline, Timestamp, Xid};
 
@@ -122,6 +123,8 @@ pub struct Record {
     /// Slots that are gone, or no longer guarded.
     pub dropped: Vec<Name>,
     pub snapshots: Vec<Snapshot>,
+    /// In each record of the whole set, unless the primary has not been able to store any in its file.
+    pub membership: Option<Membership>,
 }
 
 /// Why bytes could not be read as a record or a stored file.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::lease::Membership;
 use crate::reason::Reason;
 use crate::record::{Entry, Protection, Record, Unreadable};
 use crate::{Lsn, Name, Timeline, Timestamp, Xid};
@@ -49,6 +50,10 @@ pub struct ReplayedSlots {
     /// The end of the first shutdown checkpoint or end-of-recovery record that no record has followed. Whoever
     /// wrote the WAL after it may have run without slotguard, and without its pin.
     pub(crate) restart: Option<Lsn>,
+    /// From the newest record that has one.
+    pub(crate) membership: Option<Membership>,
+    /// The end of the newest record that did more than move a slot.
+    pub(crate) changed_at: Lsn,
 }
 
 /// What a standby's follower saves, to go on from after a restart.
@@ -69,6 +74,14 @@ pub struct FollowerState {
 impl ReplayedSlots {
     pub fn apply(&mut self, record: Record, start: Lsn, end: Lsn) {
         let Record { horizon, timeline, at, protection, .. } = record;
+        let digest = |entry: &Entry| Entry::digest(entry.id, &entry.state, entry.fork);
+        let is_known = |entry: &Entry| {
+            self.get(&entry.state.name).is_some_and(|old| digest(&old.entry) == digest(entry))
+        };
+        if record.whole || !record.slots.iter().all(is_known) {
+            self.changed_at = end;
+        }
+        self.membership = record.membership.or(self.membership.take());
         if record.whole {
             self.slots.clear();
             (self.whole_at, self.unreadable, self.unanswered) = (Some(start), None, None);
@@ -128,6 +141,15 @@ impl ReplayedSlots {
 
     pub fn snapshot(&self, lsn: Lsn) -> Option<&[u8]> {
         self.snapshots.get(&lsn).map(Vec::as_slice)
+    }
+
+    pub fn membership(&self) -> Option<&Membership> {
+        self.membership.as_ref()
+    }
+
+    /// What a report to the primary is about. A new one for each record would cost more than the records do.
+    pub fn changed_at(&self) -> Lsn {
+        self.changed_at
     }
 
     pub fn newest(&self) -> Option<NewestRecord> {

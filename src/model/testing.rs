@@ -49,5 +49,6 @@ pub fn record(whole: bool, slots: Vec<Entry>) -> Record {
         slots,
         dropped: Vec::new(),
         snapshots: Vec::new(),
+        membership: None,
     }
 }

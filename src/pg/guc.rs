@@ -70,14 +70,18 @@ pub fn define_bool(Label { name, summary, description }: Label, value: &'static 
     }
 }
 
-pub fn define_milliseconds(Label { name, summary, description }: Label, value: &'static GucSetting<i32>) {
+pub fn define_milliseconds(
+    Label { name, summary, description }: Label,
+    value: &'static GucSetting<i32>,
+    range: std::ops::RangeInclusive<i32>,
+) {
     GucRegistry::define_int_guc(
         name,
         summary,
         description,
         value,
-        0,
-        i32::MAX,
+        *range.start(),
+        *range.end(),
         GucContext::Sighup,
         GucFlags::UNIT_MS,
     );

@@ -59,11 +59,23 @@ pub fn in_recovery() -> bool {
     unsafe { pg_sys::RecoveryInProgress() }
 }
 
+/// Whether somebody has asked for promotion. With a backlog of WAL, replay does not look for the request.
+pub fn promotion_requested() -> bool {
+    // SAFETY: the one looks for the request's file, and the other reads shared memory under a spinlock.
+    unsafe { pg_sys::CheckPromoteSignal() || pg_sys::PromoteIsTriggered() }
+}
+
 /// Whether the postmaster has been told to shut down. It says so only in its lock file.
 pub fn is_stopping() -> bool {
     const STATUS_LINE: usize = 7;
     let file = std::fs::read("postmaster.pid").unwrap_or_default();
     file.split(|&byte| byte == b'\n').nth(STATUS_LINE).is_some_and(|line| line.starts_with(b"stopping"))
+}
+
+/// A time as the server's own messages print it.
+pub fn format_time(time: Timestamp) -> String {
+    // SAFETY: the result is a C string in a static buffer, which is copied at once.
+    unsafe { sys::string(pg_sys::timestamptz_to_str(time.0)) }
 }
 
 pub fn system_id() -> u64 {

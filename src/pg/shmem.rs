@@ -34,6 +34,14 @@ macro_rules! plain_data {
 plain_data!(bool, u8, u16, u32, u64, usize, i32, i64);
 plain_data!(model::Lsn, model::Moment, model::Name, model::Timeline, model::Timestamp, model::Xid);
 plain_data!(model::quorum::Peer, model::slot::SlotId, model::slot::SlotState);
+plain_data!(model::lease::message::Said, model::lease::readiness::Report);
+
+/// A value of a crate that this one does not know, which has declared it to be plain data.
+#[derive(Clone, Copy, Default)]
+pub struct Plain<T>(pub T);
+
+// SAFETY: `Copy + Send + 'static` leaves no pointer but a static reference, and `PlainData` rules that out.
+unsafe impl<T: model::PlainData> Shareable for Plain<T> {}
 
 // SAFETY: it holds nothing but its elements.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}

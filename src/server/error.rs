@@ -4,11 +4,13 @@ use pgrx::PgSqlErrorCode::*;
 use slotguard_engine::gate::Refusal;
 use slotguard_engine::world::Fault;
 use slotguard_model::fork::Fork;
+use slotguard_model::lease::Doubt;
 use slotguard_model::prepared::Prepared;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::Invalidation;
 use slotguard_model::{Lsn, Name};
 use slotguard_pg::log::Message;
+use slotguard_pg::server;
 
 #[derive(Debug)]
 pub enum Error {
@@ -47,6 +49,7 @@ pub enum Error {
     },
     /// The gate has turned a consumer away.
     Refused(Refusal),
+    InDoubt(Doubt),
     ShuttingDown,
     Fault(Fault),
 }
@@ -134,6 +137,9 @@ impl Error {
                     .hint("Enable the subscription until pg_subscription.subtwophasestate is 'e', then disable it and try again.")
             }
             Error::Refused(refusal) => refused(refusal),
+            Error::InDoubt(doubt) => wrong_state("slotguard is in doubt: this node may lack transactions that consumers have received")
+                .detail(explain_doubt(&doubt))
+                .hint("Find out whether anything was lost, and mend each consumer if so. Then have a superuser run SELECT slotguard.accept_failover()."),
             Error::ShuttingDown => Message::coded(ERRCODE_ADMIN_SHUTDOWN, "terminating connection because the server is shutting down")
                 .detail("The consumer was waiting for slotguard.barrier. It has lost nothing."),
             Error::Fault(fault) => Message::coded(ERRCODE_IO_ERROR, fault.to_string())
@@ -193,4 +199,21 @@ pub fn undelivered(transaction: &Prepared, two_phase_at: Lsn) -> String {
     format!(
         "Transaction '{gid}' (xid {xid}) was prepared at {lsn}, before two_phase took effect at {two_phase_at}, and has not been delivered. {until}"
     )
+}
+
+/// The two times of a failover that was not covered, and what an operator can tell from them.
+pub fn explain_doubt(doubt: &Doubt) -> String {
+    let (promoted, fork) = (server::format_time(doubt.promoted_at), doubt.fork);
+    let mut text = match doubt.lease_ended_at.map(server::format_time) {
+        Some(ended) => format!(
+            "The standby's lease ended at {ended}, and it was promoted at {promoted}, with the WAL up to {fork}. If the old primary had stopped by the first of these times, no consumer has received more."
+        ),
+        None => format!(
+            "The standby had no lease since its last start, and it was promoted at {promoted}, with the WAL up to {fork}. If the old primary's WAL ends there too, no consumer has received more."
+        ),
+    };
+    text.extend(doubt.earlier.map(|earlier| {
+        format!(" An earlier failover, at {}, was not covered either.", server::format_time(earlier))
+    }));
+    text
 }

@@ -4,14 +4,16 @@ use std::path::Path;
 
 use slotguard_engine::{ask, replay};
 use slotguard_model::Xid;
-use slotguard_pg::hooks::{command_error, decode, functions, memory, redo, sql, walreceiver, wire};
+use slotguard_pg::hooks::{
+    command_error, decode, functions, memory, receiver_stream, redo, sql, walreceiver, wire,
+};
 use slotguard_pg::process::{self, Workers};
 use slotguard_pg::server::Preloading;
 
 use super::consumer::{commands, session, stream, subscription, walsender};
 use super::node::NODE;
 use super::shared::Memory;
-use super::{fetcher, worker};
+use super::{fetcher, lease, worker};
 
 /// Single-user mode has no worker and no consumers. But Patroni has it run crash recovery, and what replay notes
 /// there is needed at the next start.
@@ -29,7 +31,10 @@ pub fn install(mode: Preloading) {
             }
         },
         after_database_record: || ask::nudge(NODE),
-        on_end: || replay::on_end(NODE),
+        on_end: || {
+            lease::worker::note_promotion_request();
+            replay::on_end(NODE);
+        },
     });
     if mode == Preloading::SingleUser {
         return;
@@ -40,7 +45,7 @@ pub fn install(mode: Preloading) {
         before_reply: walsender::before,
         on_copy_done: stream::on_copy_done,
         keepalive: stream::keepalive,
-        on_reply_time: drop,
+        on_reply_time: walsender::on_reply_time,
     });
     sql::install(sql::Hooks { before_subscription_command: subscription::check });
     let wrapped = functions::install(functions::Hooks {
@@ -52,6 +57,12 @@ pub fn install(mode: Preloading) {
         commands::report_unwrapped(&problem);
     }
     command_error::install(command_error::Hooks { explain: commands::explain_failed_start });
+    receiver_stream::install(receiver_stream::Hooks {
+        on_start: lease::walreceiver::on_start,
+        on_turn: lease::walreceiver::on_turn,
+        on_message: lease::walreceiver::on_message,
+        on_exit: lease::walreceiver::on_exit,
+    });
     walreceiver::install(walreceiver::Hooks {
         catalog_xmin: |sent| if sent == Xid::NONE { sent } else { replay::feedback_horizon(NODE) },
     });
@@ -64,4 +75,7 @@ fn place_memory(memory: Memory, has_worker: bool) {
     replay.is_standby.set(is_standby);
     replay.is_archive_recovery.set(is_standby || Path::new("recovery.signal").exists());
     memory.install(has_worker);
+    if has_worker {
+        lease::file::prepare();
+    }
 }

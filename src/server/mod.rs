@@ -5,6 +5,7 @@ pub mod error;
 mod failpoint;
 mod fetcher;
 pub mod hooks;
+pub mod lease;
 pub mod node;
 pub mod plugins;
 pub mod settings;

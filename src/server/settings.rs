@@ -9,6 +9,7 @@ use std::time::Duration;
 use pgrx::guc::{GucSetting, PostgresGucEnum};
 use slotguard_model::barrier::Barrier;
 use slotguard_model::filter::Filter;
+use slotguard_model::lease::{LONGEST_WINDOW, SHORTEST_WINDOW};
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::ANCHOR;
 
@@ -18,6 +19,7 @@ use slotguard_pg::server;
 
 static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
+static FAILOVER_WINDOW: GucSetting<i32> = GucSetting::<i32>::new(120_000);
 static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
 static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
@@ -48,8 +50,8 @@ impl Text for Slots {
 struct Standbys;
 
 impl Text for Standbys {
-    const DEFAULT: &'static CStr = c"";
-    const HINT: &'static str = "Write 'ANY 1 (a, b)', 'FIRST 1 (a, b)', 'a, b' or 'SYNCHRONOUS'. A name such as \"node-1\" needs double quotes.";
+    const DEFAULT: &'static CStr = c"auto";
+    const HINT: &'static str = "Write 'auto', 'ANY 1 (a, b)', 'FIRST 1 (a, b)', 'a, b' or 'SYNCHRONOUS'. A name such as \"node-1\" needs double quotes.";
 
     fn storage() -> &'static TextValue {
         static VALUE: TextValue = TextValue::unset();
@@ -80,15 +82,25 @@ pub fn define() {
     guc::define_text::<Standbys>(label(
         c"slotguard.barrier",
         c"Sets the standbys that must have flushed WAL before the consumer of a guarded slot gets it.",
-        c"The grammar is that of synchronous_standby_names, but a bare list means all of its names. SYNCHRONOUS follows that setting. Empty means no barrier.",
+        c"auto means every standby that holds a lease. Otherwise the grammar is that of synchronous_standby_names, but a bare list means all of its names. SYNCHRONOUS follows that setting. Empty means no barrier.",
     ));
     guc::define_milliseconds(
         label(
             c"slotguard.barrier_timeout",
             c"Sets how long a consumer waits for the barrier before all go on unprotected.",
-            c"They stay unprotected until the standbys have caught up. 0 means never.",
+            c"They stay unprotected until the standbys have caught up. 0 means never. It does not shorten the wait for a standby that holds a lease.",
         ),
         &BARRIER_TIMEOUT,
+        0..=i32::MAX,
+    );
+    guc::define_milliseconds(
+        label(
+            c"slotguard.failover_window",
+            c"Sets how long consumers wait for a standby that holds a lease before it is let go.",
+            c"A standby that is promoted within about this long of losing its primary refuses nobody. It applies when slotguard.barrier is auto.",
+        ),
+        &FAILOVER_WINDOW,
+        SHORTEST_WINDOW.as_millis() as i32..=LONGEST_WINDOW.as_millis() as i32,
     );
     guc::define_choice(
         label(
@@ -155,6 +167,10 @@ pub fn barrier() -> Rc<Barrier> {
 
 pub fn barrier_timeout() -> Option<Duration> {
     Some(Duration::from_millis(BARRIER_TIMEOUT.get() as u64)).filter(|timeout| !timeout.is_zero())
+}
+
+pub fn failover_window() -> Duration {
+    Duration::from_millis(FAILOVER_WINDOW.get() as u64)
 }
 
 pub fn refuses_divergence() -> bool {

@@ -4,11 +4,15 @@ use std::cell::Cell;
 use std::sync::atomic::AtomicU64;
 
 use arrayvec::ArrayString;
+use slotguard_engine::lease::primary::Members;
+use slotguard_engine::lease::standby::Lease;
 use slotguard_engine::shared::{AtomicMoment, AtomicTime, PerSlot, Shared};
+use slotguard_model::lease::message::Said;
+use slotguard_model::lease::readiness::Report;
 use slotguard_model::quorum::Peer;
 use slotguard_model::{Lsn, Name, Timeline, Timestamp};
 use slotguard_pg::lock::Lock;
-use slotguard_pg::shmem::{Arena, Doorbell, Locked, Signal};
+use slotguard_pg::shmem::{Arena, Doorbell, Locked, Plain, Signal};
 use slotguard_pg::{server, slots};
 use zerocopy::FromBytes;
 
@@ -29,6 +33,13 @@ pub struct Memory {
     /// Whoever writes a slot's tag holds the lock that the slot's place picks.
     pub tag_locks: Vec<Lock>,
     pub senders: Locked<Option<Sender>>,
+    /// On a primary: the standbys that may hold a lease.
+    pub members: Locked<Plain<Members>>,
+    /// On a standby: its own lease, the worker's last report for the primary, and the latch of the process
+    /// that sends it.
+    pub lease: Locked<Plain<Lease>>,
+    pub report: Locked<Report>,
+    pub walreceiver: &'static Doorbell,
     /// Encoded `StatusRows`: see `world::Published`.
     pub status: Locked<u8>,
     pub held: Locked<u8>,
@@ -64,6 +75,10 @@ impl Memory {
             tag_locks: arena.locks(32),
             // Half are for standbys that have disconnected.
             senders: arena.locked(2 * server::max_wal_senders()),
+            members: arena.locked(1),
+            lease: arena.locked(1),
+            report: arena.locked(1),
+            walreceiver: arena.doorbell(),
             status: arena.locked(list_size),
             held: arena.locked(list_size),
             abandoned: arena.locked(16),
@@ -98,6 +113,8 @@ pub struct Counters {
     pub barrier_timeouts: AtomicU64,
     pub bytes_fetched: AtomicU64,
     pub errors: AtomicU64,
+    /// How often the report for the primary has changed.
+    pub reports: AtomicU64,
 }
 
 /// A line of text in shared memory.
@@ -113,6 +130,9 @@ slotguard_pg::shareable! {
     #[derive(Clone, Copy)]
     pub struct Sender {
         pub peer: Peer,
+        /// What its standby has said of its lease, and of its slots.
+        pub said: Said,
+        pub report: Option<Report>,
         /// The logical slot that it last made or streamed from.
         pub logical_slot: Name,
         /// It has been asked for a base backup.

@@ -7,6 +7,8 @@ use slotguard_engine::worker::Worker;
 use slotguard_pg::{process, server, slots};
 
 use super::consumer::barrier::TimeoutWatch;
+use super::consumer::standbys::SynchronousWatch;
+use super::lease::worker::{LeaseDuties, watch_for_promotion};
 use super::node::{NODE, catch};
 use super::shared::memory;
 
@@ -18,12 +20,15 @@ pub fn run() -> ! {
     memory().worker.answer_here();
     NODE.shared().worker.pid.store(process::pid(), SeqCst);
 
-    let (mut worker, mut timeout) = (Worker::default(), TimeoutWatch::default());
+    let (mut worker, mut timeout) = (Worker::new(Box::new(LeaseDuties::default())), TimeoutWatch::default());
+    let mut synchronous = SynchronousWatch::default();
     while !process::shutdown_requested() {
         let sleep = process::with_scratch_memory(|| {
             let reloaded = process::reload_if_asked();
             catch(|| {
+                watch_for_promotion();
                 timeout.watch();
+                synchronous.watch();
                 Ok(worker.pass(NODE, reloaded))
             })
         });

@@ -5,17 +5,15 @@ use std::time::Instant;
 
 use slotguard_tests::{Cluster, Node, Workload};
 
-const BARRIER: &str = "ANY 1 (a, b)";
-
 fn main() -> ExitCode {
     let cluster = Cluster::new();
 
-    let a = cluster.node("a").set("slotguard.barrier", BARRIER).start();
+    let a = cluster.primary("a");
     let version: String = a.get("show server_version");
     println!("1. Started the primary, a: PostgreSQL {version}, with slotguard preloaded.");
 
     let b = cluster.standby("b", &a);
-    println!("2. Started its standby, b. Both have slotguard.barrier = '{BARRIER}'.");
+    println!("2. Started its standby, b. Neither has any setting of slotguard's.");
 
     let z = cluster.subscriber("z");
     a.publish();
@@ -39,18 +37,15 @@ fn main() -> ExitCode {
     b.promote();
     println!("7. Promoted b, in {} ms.", start.elapsed().as_millis());
 
-    b.reload(&[("slotguard.barrier", "")]);
-    println!("8. Lifted the barrier, as b has no standby yet and would hold its consumers back.");
-
     let load = b.start_load(Workload::default());
     subscription.point_at(&b);
     load.wait_for_rows(500);
-    println!("9. Pointed z at b, and wrote {} more rows there.", load.stop().len());
+    println!("8. Pointed z at b, and wrote {} more rows there.", load.stop().len());
 
     subscription.catch_up(&b);
     let comparison = b.compare(&[&z.keys()]);
     drop(cluster);
-    println!("10. Compared the tables of b and z, and removed the servers.\n\n{comparison}");
+    println!("9. Compared the tables of b and z, and removed the servers.\n\n{comparison}");
     if comparison.is_exact() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use super::Node;
 use crate::sandbox::SANDBOX;
-use crate::{Lsn, Program, Signal, wait_for};
+use crate::{Lsn, Program, Signal, wait_for, wait_until};
 
 pub(crate) struct Following {
     conninfo: String,
@@ -60,6 +60,42 @@ impl Node {
             self.configure(&[("wal_keep_size", "0")]);
             self.write_file("standby.signal", "");
         }
+    }
+
+    /// Waits until this standby holds a lease.
+    #[track_caller]
+    pub fn wait_covered(&self) {
+        wait_until(&format!("{} holds a lease", self.name()), || {
+            self.get("select covered_until is not null from slotguard.stats")
+        });
+    }
+
+    /// Waits for the lease of a standby that has just begun to stream from `upstream`, if their settings
+    /// give it one.
+    #[track_caller]
+    pub(crate) fn wait_covered_by(&self, upstream: &Node) {
+        let takes_part = "select current_setting('slotguard.barrier', true) = 'auto' \
+                            and current_setting('slotguard.enabled', true) = 'on' \
+                            and current_setting('wal_receiver_status_interval') <> '0' \
+                            and to_regproc('slotguard.accept_failover') is not null";
+        let takes_part = |node: &Node| {
+            node.try_sql(takes_part).is_ok_and(|rows| rows[0].at::<Option<bool>>(0) == Some(true))
+        };
+        let has_target = "select bool_or(setting <> '') from pg_settings \
+                          where name ~ '^recovery_target(_(lsn|name|time|xid))?$'";
+        if takes_part(self)
+            && takes_part(upstream)
+            && !upstream.in_recovery()
+            && !self.get::<bool>(has_target)
+        {
+            self.wait_covered();
+        }
+    }
+
+    /// Ends this primary's doubt, for a scenario that is about something else.
+    #[track_caller]
+    pub fn accept_failover(&self) {
+        self.sql("select slotguard.accept_failover()");
     }
 
     #[track_caller]

@@ -7,23 +7,25 @@ use slotguard_model::slot::PIN;
 use slotguard_model::status::StatusRows;
 
 use super::finding::{Finding, error, set_and_reload, set_and_restart, unless, warning};
+use super::lease;
 use crate::server::consumer::{barrier, senders, standbys};
 use crate::server::settings;
 use slotguard_pg::{server, slots, wal};
 
-const ANY_STANDBY: &str = "ANY 1 (*)";
-
 pub(super) fn quorum(_: &StatusRows) -> Vec<Finding> {
     const RISK: &str = "so a consumer can receive transactions that a failover loses";
-    let suggestion = set_and_reload("slotguard.barrier", ANY_STANDBY);
+    let suggestion = set_and_reload("slotguard.barrier", "auto");
     let look = "SELECT * FROM slotguard.standbys;";
     match standbys::tally() {
         None if *settings::barrier() == Barrier::Off => {
-            vec![warning(format!("slotguard.barrier is not set, {RISK}"), suggestion)]
+            vec![warning(format!("slotguard.barrier is empty, {RISK}"), suggestion)]
         }
         None if !settings::enabled() => {
             vec![warning(format!("slotguard is disabled, {RISK}"), set_and_reload("slotguard.enabled", "on"))]
         }
+        None if *settings::barrier() == Barrier::Auto => lease::auto(),
+        // A failover manager sets that list on the primary alone.
+        None if server::in_recovery() => Vec::new(),
         None => vec![warning(
             format!("slotguard.barrier follows synchronous_standby_names, which is empty, {RISK}"),
             suggestion,
@@ -58,7 +60,7 @@ pub(super) fn names(_: &StatusRows) -> Vec<Finding> {
         let (message, otherwise) = match voice.standing {
             Standing::Subscriber if is_own_list && voice.is_named => (
                 format!("\"{name}\" in slotguard.barrier {}", voice.standing),
-                set_and_reload("slotguard.barrier", ANY_STANDBY),
+                set_and_reload("slotguard.barrier", "auto"),
             ),
             Standing::Absent if !known.iter().any(|known| known.eq_ignore_case(&name)) => (
                 format!(

@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use slotguard_model::copy::{self, LocalSlot, Owner};
+use slotguard_model::lease::readiness::Report;
 use slotguard_model::reason::Reason;
 use slotguard_model::replayed::ReplayedSlots;
 use slotguard_model::status::{StatusRow, StatusRows};
@@ -52,6 +53,8 @@ pub struct Follower {
     /// When the slots are to be gone over next, and the end of the newest record when they last were.
     next_review: Moment,
     reviewed: Option<Lsn>,
+    /// What the last review was about, until it has been reported.
+    unreported: Option<Lsn>,
     rests_until: Moment,
     audited: Moment,
 }
@@ -72,6 +75,7 @@ impl Follower {
             status: StatusRows::default(),
             next_review: now,
             reviewed: None,
+            unreported: None,
             rests_until: now,
             audited: now,
         }
@@ -80,6 +84,13 @@ impl Follower {
     /// Why each slot is not ready, as of the last review.
     pub fn status(&self) -> StatusRows {
         self.status.clone()
+    }
+
+    /// What the primary is to hear, once after each review that has got to the end of the records.
+    pub fn take_report(&mut self) -> Option<Report> {
+        let as_of = self.unreported.take().filter(|_| !self.is_catching_up())?;
+        let not_ready = self.status.rows.iter().filter(|row| row.guarded && row.reason.is_some());
+        Some(Report::new(as_of, not_ready.map(|row| row.state.name), self.status.problem.is_none()))
     }
 
     /// Returns how long the worker may sleep. `asked`: nothing that was remembered is relied on.
@@ -95,6 +106,7 @@ impl Follower {
         if asked || nudged || world.now() >= self.next_review {
             let pause = self.review(world, progress, asked);
             (self.next_review, self.reviewed) = (world.now() + pause, newest);
+            self.unreported = Some(self.records.replayed.changed_at());
             self.rests_until = world.now() + (REST_PER_SLOT * self.status.rows.len() as u32).min(TICK);
         }
         let is_applied = newest == self.reviewed && !self.status.rows.iter().any(StatusRow::is_catching_up);

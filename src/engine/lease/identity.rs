@@ -10,8 +10,8 @@ use slotguard_model::lease::{DirectoryId, NodeId};
 
 #[derive(Clone, Debug)]
 pub struct Identity {
-    /// A random number in a file of the data directory. It tells apart directories that were made one
-    /// after the other in the same place.
+    /// A random number in a file of the data directory. It tells apart base backups on machines
+    /// that were cloned while they ran, and so agree in all the rest.
     pub token: u64,
     /// The data directory's inode. A copy that was made file by file has another.
     pub inode: u64,

@@ -18,6 +18,7 @@
 //! the caller passes in a [`Context`], and sends, writes and logs what comes back.
 
 mod backlog;
+pub mod duties;
 pub mod identity;
 pub mod primary;
 pub mod promotion;

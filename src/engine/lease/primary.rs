@@ -24,7 +24,7 @@ use std::time::Duration;
 
 use slotguard_model::lease::message::{Abstention, Answer, Obstacle};
 use slotguard_model::lease::{Doubt, MEMBER_LIMIT, Member, Membership, Mode, NodeId};
-use slotguard_model::{Lsn, Moment, Name};
+use slotguard_model::{Lsn, Moment, Name, PlainData};
 use tinyvec::ArrayVec;
 
 use super::Context;
@@ -137,12 +137,16 @@ pub struct Members {
     /// The longest lease that every member knows of.
     longest_grant: Duration,
     mode_changed: Change,
-    /// Grows with each change to the membership.
+    opened: Change,
+    /// The end of the doubt, if there was one.
+    accepted: Option<Change>,
     version: u64,
     newest_logged: Change,
     lapses: ArrayVec<[Lapse; MEMBER_LIMIT]>,
     events: ArrayVec<[Event; 2 * MEMBER_LIMIT]>,
 }
+
+impl PlainData for Members {}
 
 impl Members {
     /// The table of a node that has just become a primary. `inherited` comes from [`super::promotion`].
@@ -157,6 +161,7 @@ impl Members {
             window: inherited.window,
             window_raised: first,
             mode_changed: first,
+            opened: first,
             version: first.version,
             ..Members::default()
         };
@@ -171,6 +176,11 @@ impl Members {
 
     pub fn doubt(&self) -> Option<Doubt> {
         self.doubt
+    }
+
+    /// Grows with each change to the membership.
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     pub fn is_empty(&self) -> bool {
@@ -240,13 +250,20 @@ impl Members {
 
     /// Ends the doubt, and returns what it was.
     pub fn accept(&mut self) -> Option<Doubt> {
-        self.doubt.take().inspect(|_| {
-            self.change();
-        })
+        self.doubt.take().inspect(|_| self.accepted = Some(self.change()))
     }
 
-    /// None until the table has been opened. The worker takes this before it looks at the slots that
-    /// go into the same record, so that the record has every slot that was made while a member was none.
+    /// Whether the newest record may still say that this node is in doubt.
+    pub fn has_logged_doubt(&self) -> bool {
+        self.doubt.is_some() || self.accepted.is_some_and(|accepted| accepted.logged.is_none())
+    }
+
+    /// The end of the first record that this primary has logged its membership in.
+    pub fn first_record(&self) -> Option<Lsn> {
+        self.opened.logged
+    }
+
+    /// None until the table has been opened.
     pub fn snapshot(&self) -> Option<Snapshot> {
         let members = self.entries.iter().map(|entry| entry.member).collect();
         let membership =
@@ -265,7 +282,8 @@ impl Members {
             self.newest_logged = Change { version, logged: Some(end) };
         }
         let joins = self.entries.iter_mut().map(|entry| &mut entry.joined);
-        for change in joins.chain([&mut self.window_raised, &mut self.mode_changed]) {
+        let others = [&mut self.window_raised, &mut self.mode_changed, &mut self.opened];
+        for change in joins.chain(others).chain(&mut self.accepted) {
             if change.version <= version {
                 change.logged.get_or_insert(end);
             }

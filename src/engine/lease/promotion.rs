@@ -71,7 +71,6 @@ pub struct Evidence<'a> {
     pub replayed: Option<&'a Membership>,
     pub lease: Lease,
     pub id: NodeId,
-    pub system_id: u64,
     pub timeline: Timeline,
     /// Where that timeline left its parent.
     pub last_fork: Option<Fork>,
@@ -96,9 +95,6 @@ pub enum Verdict {
 pub fn judge(evidence: Evidence<'_>, cx: Context<'_>) -> (Verdict, Membership) {
     let nobody = Membership { mode: Mode::Manual, window: Duration::ZERO, members: Vec::new(), doubt: None };
     let file = evidence.file.ok().flatten();
-    if file.is_some_and(|file| file.system_id != evidence.system_id) {
-        return (Verdict::NoFailover, nobody);
-    }
     let stored = file.and_then(|file| file.membership.as_ref());
     let was_last_primary = match file.map(|file| file.role) {
         None => evidence.file.is_ok(),

@@ -15,10 +15,10 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use slotguard_model::Moment;
 use slotguard_model::lease::message::{Abstention, Answer, Reply, Request};
 use slotguard_model::lease::readiness::{Page, Report};
 use slotguard_model::lease::{NodeId, SHORTEST_WINDOW};
+use slotguard_model::{Moment, PlainData};
 
 use super::Context;
 
@@ -40,6 +40,8 @@ pub struct Lease {
     pub(super) promotion_requested: Option<Moment>,
     outcome: Option<Result<Answer, Abstention>>,
 }
+
+impl PlainData for Lease {}
 
 impl Lease {
     /// How much longer the lease lasts. None if there is none.

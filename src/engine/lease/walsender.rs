@@ -1,33 +1,17 @@
 //! A physical walsender's part: it answers its standby's requests from the primary's table, and enters
 //! there what the standby has flushed.
 //!
-//! Nothing counts until the standby has greeted, since only its [`NodeId`] tells a member from a copy
+//! Nothing counts until the standby has greeted, since only its id tells a member from a copy
 //! of one. Any client with the REPLICATION attribute can greet. Such a client can already hold up
 //! commits by taking the name of a synchronous standby.
 
-use slotguard_model::lease::message::{Abstention, Answer, Reply, Request};
+use slotguard_model::lease::Member;
+use slotguard_model::lease::message::{Reply, Request, Said};
 use slotguard_model::lease::readiness::Report;
-use slotguard_model::lease::{Member, NodeId};
 use slotguard_model::{Lsn, Moment, Name};
 
 use super::Context;
 use super::primary::{Caller, Members};
-
-/// What a standby has said on one stream, and what it was last told.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Said {
-    /// None until it has greeted.
-    pub id: Option<NodeId>,
-    /// The outcome of its last request for a lease, or why it makes none. None until it has said which.
-    pub lease: Option<Result<Answer, Abstention>>,
-}
-
-impl Said {
-    /// Whether it keeps copies of the slots, and so could take over.
-    pub fn is_enabled(&self) -> bool {
-        self.lease.is_some_and(|lease| lease != Err(Abstention::Disabled))
-    }
-}
 
 /// The state of one stream.
 #[derive(Default)]

@@ -19,6 +19,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use slotguard_model::copy::LocalSlot;
+use slotguard_model::lease::Membership;
 use slotguard_model::logged::{LoggedSlots, Observed, Plan, Put, Scope};
 use slotguard_model::pace::Pace;
 use slotguard_model::reason::Reason;
@@ -71,6 +72,8 @@ pub struct Recorder {
     last: Outcome,
     /// The records of the last pass.
     written: Vec<Written>,
+    /// Goes into each record of the whole set.
+    pub membership: Option<Membership>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -379,8 +382,18 @@ impl Recorder {
         self.faults.extend(faults);
         let (timeline, at, dropped, snapshots) =
             (world.timeline(), world.time_of_day(), plan.dropped, snapshots.into_files());
-        let record =
-            Record { horizon: Xid::NONE, timeline, at, protection, whole, slots, dropped, snapshots };
+        let membership = self.membership.as_ref().filter(|_| whole).cloned();
+        let record = Record {
+            horizon: Xid::NONE,
+            timeline,
+            at,
+            protection,
+            whole,
+            slots,
+            dropped,
+            snapshots,
+            membership,
+        };
         Some(Record { horizon: self.logged.horizon_after(&record), ..record })
     }
 
@@ -420,8 +433,8 @@ impl Recorder {
         let logged = self.cache.slots().iter().filter(|local| self.logged.get(&local.slot.name()).is_some());
         let mut logged = logged.map(|local| local.slot.index).peekable();
         for (index, place) in world.per_slot().iter().enumerate() {
-            if logged.next_if_eq(&index).is_none() {
-                place.digest.store(0, SeqCst);
+            if logged.next_if_eq(&index).is_none() && place.digest.load(SeqCst) != 0 {
+                place.note_recorded(0, world.end_of_wal(), world.now());
             }
         }
     }

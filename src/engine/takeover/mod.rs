@@ -35,6 +35,7 @@ use self::ending::Ending;
 use self::held::{HeldSlot, Review};
 use crate::anchor::Anchor;
 use crate::follower::{self, Follower};
+use crate::lease::duties::Duties;
 use crate::prerequisites::Prerequisites;
 use crate::recorder::{Inheritance, Written, pin};
 use crate::records::{Progress, RecordReader};
@@ -112,7 +113,13 @@ impl Takeover {
     }
 
     /// Does what there is to do, and says how long the worker may sleep.
-    pub fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Duration {
+    pub fn pass(
+        &mut self,
+        world: &dyn World,
+        lease: Option<&mut dyn Duties>,
+        asked: bool,
+        reloaded: bool,
+    ) -> Duration {
         if reloaded {
             self.prerequisites.backfill.retry_now();
         }
@@ -132,6 +139,9 @@ impl Takeover {
             Progress::CaughtUp => {}
         }
         self.begin(world);
+        if let (Some(lease), Some(ending)) = (lease, &self.ending) {
+            lease.open(ending.replayed.membership(), ending.at.or(world.replayed()).unwrap_or_default());
+        }
         // The slots that need nothing written are let go before any other is written.
         self.review(world, Duration::ZERO);
         self.next_review.since(world.now())

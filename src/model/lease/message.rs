@@ -88,6 +88,13 @@ pub enum Obstacle {
     Superseded,
 }
 
+impl Obstacle {
+    /// Whether the user has taken the safety of a failover over, so that the standby needs no lease.
+    pub fn is_by_choice(self) -> bool {
+        self == Obstacle::NotAuto
+    }
+}
+
 impl fmt::Display for Obstacle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -100,6 +107,22 @@ impl fmt::Display for Obstacle {
             Obstacle::Lagging => "it has lacked some WAL for all of slotguard.failover_window",
             Obstacle::Superseded => "it has connected again since",
         })
+    }
+}
+
+/// What a standby has said on one stream, and what it was last told.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Said {
+    /// None until it has greeted.
+    pub id: Option<NodeId>,
+    /// The outcome of its last request for a lease, or why it makes none. None until it has said which.
+    pub lease: Option<Result<Answer, Abstention>>,
+}
+
+impl Said {
+    /// Whether it keeps copies of the slots, and so could take over.
+    pub fn is_enabled(&self) -> bool {
+        self.lease.is_some_and(|lease| lease != Err(Abstention::Disabled))
     }
 }
 

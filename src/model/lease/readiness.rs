@@ -44,11 +44,6 @@ impl Report {
         Report { as_of, not_ready, is_partial: !knows_all || names.next().is_some() }
     }
 
-    /// Whether the two differ in nothing but `as_of`.
-    pub fn says_the_same_as(&self, other: &Report) -> bool {
-        (self.not_ready, self.is_partial) == (other.not_ready, other.is_partial)
-    }
-
     /// Whether the standby has said that this slot is not ready.
     pub fn lists(&self, slot: &Name) -> bool {
         self.not_ready.contains(&checksum(slot))

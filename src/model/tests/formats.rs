@@ -80,6 +80,7 @@ fn record(protection: Protection, whole: bool) -> Record {
         slots: entries(),
         dropped: vec!["gone".into()],
         snapshots: vec![Snapshot { lsn: SNAPSHOT, bytes: SNAPSHOT_BYTES.into() }],
+        membership: None,
     }
 }
 

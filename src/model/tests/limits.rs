@@ -35,6 +35,7 @@ fn a_record_or_file_past_the_limit_is_refused() {
 #[test]
 fn a_count_that_the_bytes_do_not_bear_out_allocates_nothing_like_it() {
     let record = Record {
+        membership: None,
         horizon: Xid(1),
         timeline: Timeline(1),
         at: Timestamp(1),

@@ -7,11 +7,11 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use slotguard_model::barrier::Barrier;
 use slotguard_model::{Lsn, Name, Timestamp};
 
 use super::{standbys, stream};
 use crate::server::error::Error;
+use crate::server::lease::state as lease;
 use crate::server::shared::memory;
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::timing::TICK;
@@ -57,14 +57,20 @@ pub struct Wait<'a> {
     pub waiting_for: String,
 }
 
-/// How far a consumer may go without waiting. [`Lsn::MAX`] if there is no barrier.
+/// How far a consumer may go without waiting. It is never beyond the end of the WAL, as a standby may become a
+/// member at any time.
 pub fn cleared() -> Lsn {
-    match standbys::tally() {
-        Some(tally) if tally.position != Lsn::MAX && !has_timed_out() => tally.position,
-        None if *settings::barrier() == Barrier::Off => Lsn::MAX,
-        // A timeout, or a list with nobody to wait for, can end with no setting of slotguard's changed.
-        _ => wal::end(),
-    }
+    listed(false).min(lease::cleared())
+}
+
+/// How far the barrier's list lets a consumer go. `strict`: even if `slotguard.barrier_timeout` has passed.
+fn listed(strict: bool) -> Lsn {
+    standbys::tally().filter(|_| strict || !has_timed_out()).map_or(Lsn::MAX, |tally| tally.position)
+}
+
+/// Whether there is anybody to wait for, or a list that could name somebody.
+pub fn is_in_force() -> bool {
+    standbys::tally().is_some() || lease::has_members()
 }
 
 pub fn has_timed_out() -> bool {
@@ -96,8 +102,7 @@ impl<'a> Wait<'a> {
     /// Returns how far the way is clear, once that is at least `lsn`.
     pub fn for_wal(&mut self, lsn: Lsn) -> Option<Lsn> {
         let strict = self.waiter == Waiter::Function;
-        let position =
-            || if strict { standbys::tally().map_or(Lsn::MAX, |tally| tally.position) } else { cleared() };
+        let position = || listed(strict).min(lease::cleared());
         if let Some(position) = Some(position()).filter(|&position| position >= lsn) {
             return Some(position);
         }
@@ -105,16 +110,32 @@ impl<'a> Wait<'a> {
             return Some(lsn);
         }
         self.has_slept_for_standbys = true;
-        let describe = || standbys::tally().map(|tally| standbys::shortfall(&tally, lsn)).unwrap_or_default();
-        self.sleep(Awaited::Standbys, true, describe, || position() >= lsn);
+        // barrier_timeout ends a wait for the list. It never ends one for a member, which has been promised.
+        let is_listed = listed(strict) < lsn;
+        let describe = || match standbys::tally().filter(|_| is_listed) {
+            Some(tally) => standbys::shortfall(&tally, lsn),
+            None => lease::shortfall(lsn).unwrap_or_else(|| "its worker to read who the members are".into()),
+        };
+        self.sleep(Awaited::Standbys, is_listed, describe, || position() >= lsn);
         None
+    }
+
+    /// Returns whether the members have `lsn`, whatever the barrier's list says.
+    pub fn for_members(&mut self, lsn: Lsn) -> bool {
+        let is_over = || lease::cleared() >= lsn;
+        if is_over() {
+            return true;
+        }
+        self.has_slept_for_standbys = true;
+        self.sleep(Awaited::Standbys, false, || lease::shortfall(lsn).unwrap_or_default(), is_over);
+        false
     }
 
     /// Returns whether the standbys have a record of the slot as it is now: the quorum, or with no
     /// barrier those that are connected and answer in time. Until they do, a failover would lose the
     /// slot, or its two_phase, and with that whatever the consumer gets next.
     pub fn for_record(&mut self, name: &Name) -> bool {
-        let has_barrier = standbys::tally().is_some();
+        let has_barrier = is_in_force();
         match gate::recorded(NODE, name) {
             Recorded::Needless => return true,
             Recorded::At(lsn, _) if has_barrier => return self.for_wal(lsn).is_some(),
@@ -127,7 +148,9 @@ impl<'a> Wait<'a> {
             Recorded::NotYet => {
                 // barrier_timeout lets a consumer go on unprotected. But a PREPARE that left before the record of
                 // two_phase would come again, whole, after any failover, and stop a subscriber for good.
-                let may_time_out = has_barrier && !slots::find(name).is_some_and(|slot| slot.state.two_phase);
+                let may_time_out = has_barrier
+                    && !lease::has_members()
+                    && !slots::find(name).is_some_and(|slot| slot.state.two_phase);
                 if may_time_out && has_timed_out() && self.waiter != Waiter::Function && self.asked.is_some()
                 {
                     return true;
@@ -222,6 +245,10 @@ impl<'a> Wait<'a> {
                 Awaited::Worker => {
                     ("slotguard", "slotguard.status and slotguard.check() say why it has not.")
                 }
+                _ if standbys::tally().is_none() => (
+                    "slotguard.barrier",
+                    "Bring the standby back, or wait: it is let go after slotguard.failover_window. slotguard.standbys shows the members.",
+                ),
                 _ => (
                     "slotguard.barrier",
                     "Bring the standby back, or change slotguard.barrier and reload. slotguard.standbys shows who counts.",

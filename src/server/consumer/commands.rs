@@ -5,15 +5,21 @@ use std::fmt::Display;
 
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::gate;
+use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::world::LogLine;
+use slotguard_model::Name;
 use slotguard_model::command::Command;
+use slotguard_model::slot::{Mark, SlotState};
 use slotguard_pg::client;
 use slotguard_pg::hooks::functions::Call;
 use slotguard_pg::log::Message;
 
+use super::barrier::{Wait, Waiter};
 use super::stream;
 use crate::server::error::{Error, OrRaise};
+use crate::server::lease::state as lease;
 use crate::server::node::NODE;
+use crate::server::settings;
 
 thread_local! {
     /// The function that is running, or that last ended with an error.
@@ -31,19 +37,41 @@ pub fn before(call: Call) {
         Call::Copy { source, target } => {
             gate::check_taken_over(NODE, source, false).or_raise();
             gate::check_creation(NODE, target).or_raise();
+            check_doubt(source, Some(target));
         }
         Call::Get(name) | Call::Peek(name) | Call::Advance(name, _) => {
             gate::check_taken_over(NODE, name, false).or_raise();
+            // The first record that is decoded does this too, and gives the warning. But there may be none.
+            if settings::refuses_divergence() {
+                check_doubt(name, None);
+            }
         }
         Call::List | Call::Drop(_) | Call::StopBackup => {}
     }
     CALL.set(Some(call));
 }
 
+/// Refuses the slot `name` if it is guarded and this node is in doubt. So it does if its `copy` would be guarded.
+fn check_doubt(name: Name, copy: Option<Name>) {
+    if NODE.in_recovery() || !NODE.enabled() || lease::doubt().is_none() {
+        return;
+    }
+    let Some(local) = NODE.find_slot(&name).map(|slot| with_tag(NODE, slot)) else { return };
+    let would_be_guarded = |name| NODE.filter().choice(&SlotState { name, ..*local.state() }, Mark::None);
+    if is_guarded(NODE, &local) || copy.and_then(would_be_guarded) == Some(true) {
+        lease::check_doubt(name).or_raise();
+    }
+}
+
 pub fn after(call: Call) {
     CALL.set(None);
     if matches!(call, Call::Drop(_) | Call::Copy { .. }) {
         ask::hurry(NODE);
+    }
+    // A client that has been told of its slot will count on it after a failover that is covered.
+    if let Call::Create(name) | Call::Copy { target: name, .. } = call {
+        let mut wait = Wait::new(Waiter::Command);
+        while !NODE.in_recovery() && lease::has_members() && !wait.for_record(&name) {}
     }
 }
 
@@ -52,7 +80,7 @@ pub fn on_position(_position: slotguard_model::Lsn) {}
 pub fn report_unwrapped(problem: &dyn Display) {
     let line = LogLine::warning("slotguard cannot watch the server's SQL functions on replication slots")
         .detail(format!("The table of built-in functions could not be changed: {problem}."))
-        .hint("No slot is less safe. But after a failover, these functions do not say why a slot is held.");
+        .hint("A function that makes a slot does not wait for the standbys to have it. And after a failover, these functions do not say why a slot is held.");
     NODE.log(line);
 }
 

@@ -3,6 +3,8 @@
 
 use std::cell::Cell;
 
+use slotguard_model::lease::message::Said;
+use slotguard_model::lease::readiness::Report;
 use slotguard_model::quorum::{Kind, Peer};
 use slotguard_model::{Lsn, Name};
 
@@ -16,6 +18,10 @@ thread_local! {
     static PLACE: Cell<Option<usize>> = const { Cell::new(None) };
     /// It streams WAL for a base backup.
     static IS_BACKUP: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn all() -> Vec<Sender> {
+    memory().senders.read(|senders| senders.iter().flatten().copied().collect())
 }
 
 pub fn peers() -> Vec<Peer> {
@@ -43,11 +49,20 @@ pub fn join() {
         slot: Name::default(),
         host: client::address(),
         kind: if client::has_database() { Kind::Subscriber } else { Kind::Other },
+        id: None,
+        keeps_slots: false,
         pid: Some(process::pid()),
         streaming: false,
         flushed: Lsn::NONE,
     };
-    let sender = Sender { peer, logical_slot: Name::default(), takes_backup: false, since: server::now() };
+    let sender = Sender {
+        peer,
+        said: Said::default(),
+        report: None,
+        logical_slot: Name::default(),
+        takes_backup: false,
+        since: server::now(),
+    };
     process::at_exit(leave);
     PLACE.set(memory().senders.write(|senders| {
         // An empty place, or else that of the standby that has been gone the longest.
@@ -107,7 +122,16 @@ pub fn start_physical(slot: Option<Slot>) {
     );
     update(|sender| {
         let slot = slot.map(|slot| slot.name()).unwrap_or_default();
-        sender.peer = Peer { application, slot, kind: Kind::Other, flushed: Lsn::NONE, ..sender.peer };
+        sender.peer = Peer {
+            application,
+            slot,
+            kind: Kind::Other,
+            id: None,
+            keeps_slots: false,
+            flushed: Lsn::NONE,
+            ..sender.peer
+        };
+        (sender.said, sender.report) = (Said::default(), None);
     });
 }
 
@@ -120,6 +144,15 @@ pub fn note_progress(progress: Progress) {
     };
     update(|sender| {
         sender.peer = Peer { kind, flushed: progress.flushed, streaming: progress.caught_up, ..sender.peer }
+    });
+    memory().progress.broadcast();
+}
+
+/// `report`: one that has just arrived.
+pub fn note_said(said: Said, report: Option<Report>) {
+    update(|sender| {
+        (sender.peer.id, sender.peer.keeps_slots) = (said.id, said.is_enabled());
+        (sender.said, sender.report) = (said, report.or(sender.report));
     });
     memory().progress.broadcast();
 }

@@ -17,6 +17,7 @@ use slotguard_pg::{server, slots};
 use super::barrier::{Wait, Waiter};
 use super::{commands, stream};
 use crate::server::error::OrRaise;
+use crate::server::lease::state as lease;
 use crate::server::node::NODE;
 use crate::server::settings;
 use crate::server::shared::memory;
@@ -61,6 +62,10 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
 fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
     let local = with_tag(NODE, slot);
     gate::check_slot(NODE, &local).or_raise();
+    // A walsender has done this before it began to stream.
+    if !stream::is_logical() && !server::in_recovery() && is_guarded(NODE, &local) {
+        lease::check_doubt(slot.name()).or_raise();
+    }
     decoding.on_end(end);
     Session {
         decoding: decoding.id(),
@@ -89,8 +94,14 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
         let now = stamp();
         if session.stamp != Some(now) {
             // The search for a new slot's start hands out nothing. What follows it is held instead.
-            let is_free =
-                session.creates || server::in_recovery() || !is_guarded(NODE, &with_tag(NODE, slot));
+            let local = (!session.creates && !server::in_recovery()).then(|| with_tag(NODE, slot));
+            let is_free = local.as_ref().is_none_or(|local| !is_guarded(NODE, local));
+            if is_free && local.as_ref().is_some_and(lease::may_be_counted_on) {
+                if wait.for_members(end) {
+                    return true;
+                }
+                continue;
+            }
             if !is_free && !wait.for_record(&slot.name()) {
                 continue;
             }

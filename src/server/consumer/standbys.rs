@@ -9,6 +9,7 @@ use slotguard_model::{Lsn, Name, Timestamp, conninfo};
 
 use super::senders;
 use crate::server::settings;
+use slotguard_pg::log::Message;
 use slotguard_pg::{server, slots};
 
 /// What the settings say, which only a reload changes.
@@ -19,7 +20,7 @@ struct InForce {
     own_names: Vec<Name>,
 }
 
-/// None if there is no barrier.
+/// None if the barrier has no list.
 fn in_force() -> Option<Rc<InForce>> {
     type Stamp = (Timestamp, u64);
     thread_local! {
@@ -38,7 +39,7 @@ fn read_settings() -> Option<InForce> {
     let barrier = settings::barrier();
     let quorum = match &*barrier {
         _ if !settings::enabled() => return None,
-        Barrier::Off => return None,
+        Barrier::Auto | Barrier::Off => return None,
         Barrier::Listed(quorum) => quorum.clone(),
         Barrier::Synchronous => {
             let names = server::setting(c"synchronous_standby_names").unwrap_or_default();
@@ -62,7 +63,7 @@ fn read_settings() -> Option<InForce> {
     Some(InForce { quorum, synchronous: *barrier == Barrier::Synchronous, own_names })
 }
 
-/// None if there is no barrier.
+/// None if the barrier has no list.
 pub fn tally() -> Option<Tally> {
     let barrier = in_force()?;
     // A physical slot of that name is kept for another node.
@@ -107,4 +108,31 @@ pub fn shortfall(tally: &Tally, lsn: Lsn) -> String {
         if tally.needed == 1 { "" } else { "s" },
         said.join("; ")
     )
+}
+
+/// The worker's watch on `SYNCHRONOUS`. A failover manager empties synchronous_standby_names when no standby
+/// is left, and nobody would know that the barrier has gone with it.
+#[derive(Default)]
+pub struct SynchronousWatch {
+    was_empty: bool,
+}
+
+impl SynchronousWatch {
+    pub fn watch(&mut self) {
+        let applies =
+            settings::enabled() && *settings::barrier() == Barrier::Synchronous && !server::in_recovery();
+        let is_empty = applies && in_force().is_none();
+        match (std::mem::replace(&mut self.was_empty, is_empty), is_empty) {
+            (false, true) => Message::new(
+                "slotguard.barrier holds nobody: synchronous_standby_names is empty",
+            )
+            .detail("Until it names a standby, a consumer can receive transactions that a failover loses.")
+            .hint("With slotguard.barrier = auto, consumers would be refused after such a failover.")
+            .warning(),
+            (true, false) if applies => {
+                Message::new("slotguard.barrier follows synchronous_standby_names again").log()
+            }
+            _ => {}
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
 use slotguard_model::command::Command;
-use slotguard_model::{Lsn, Name};
+use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
 use slotguard_pg::{server, slots};
@@ -12,6 +12,7 @@ use super::barrier::{self, Wait, Waiter};
 use super::stream::{self, STREAM, Stream};
 use super::{commands, senders};
 use crate::server::error::{Error, OrRaise};
+use crate::server::lease;
 use crate::server::node::NODE;
 
 /// Runs on every turn of a walsender's loop, right after it has read its client's replies.
@@ -21,6 +22,7 @@ pub fn on_turn() {
             let progress = client::progress();
             if progress != published {
                 STREAM.set(Stream::Physical(progress));
+                lease::walsender::acknowledge(progress.flushed);
                 senders::note_progress(progress);
             }
         }
@@ -31,6 +33,12 @@ pub fn on_turn() {
             }
         }
         Stream::Connecting | Stream::None => {}
+    }
+}
+
+pub fn on_reply_time(time: Timestamp) {
+    if let Some((said, report)) = lease::walsender::on_reply_time(time) {
+        senders::note_said(said, report);
     }
 }
 
@@ -55,6 +63,7 @@ pub fn before(reply: Reply) {
             _ => {}
         },
         Reply::ReadyForQuery => {
+            lease::walsender::end_stream();
             if stream::end() == Stream::Connecting {
                 senders::join();
                 if client::has_database() {
@@ -70,9 +79,11 @@ fn start_stream() {
     let slot = slots::mine();
     let Some(local) = slot.filter(|slot| slot.state.is_logical()).map(|slot| with_tag(NODE, slot)) else {
         senders::start_physical(slot);
+        lease::walsender::start_stream();
         return STREAM.set(Stream::Physical(Progress::default()));
     };
     gate::check_slot(NODE, &local).or_raise();
+    let is_protected = !server::in_recovery() && is_guarded(NODE, &local);
     let start = match Command::read(&client::command()) {
         Command::StartLogical { at, .. } => at,
         _ => Lsn::NONE,
@@ -80,10 +91,13 @@ fn start_stream() {
     if let Some(excused) = gate::check_start(NODE, &local, start).or_raise() {
         Error::Refused(excused).message().warning();
     }
+    if is_protected {
+        lease::state::check_doubt(local.slot.name()).or_raise();
+    }
     senders::use_logical_slot(&local.slot);
     STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
-    if !server::in_recovery() && is_guarded(NODE, &local) {
+    if is_protected {
         stream::limit_keepalives(Some(barrier::cleared()));
     }
 }

@@ -20,6 +20,7 @@ const REFUSAL: &str = "is ahead of the failover";
 #[derive(Default)]
 pub struct Tally {
     pub failovers: usize,
+    pub in_doubt: usize,
     rows: usize,
     lost: usize,
     phantom: usize,
@@ -34,6 +35,7 @@ pub struct Tally {
 impl Tally {
     pub fn add(&mut self, other: &Tally) {
         self.failovers += other.failovers;
+        self.in_doubt += other.in_doubt;
         self.rows += other.rows;
         self.lost += other.lost;
         self.phantom += other.phantom;
@@ -58,10 +60,11 @@ impl Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tally { failovers, rows, lost, phantom, repeated, refused, decoded, held, failed } = self;
+        let Tally { failovers, in_doubt, rows, lost, phantom, repeated, refused, decoded, held, failed } =
+            self;
         write!(
             f,
-            "{failovers} failovers, {rows} rows, {lost} lost, {phantom} phantom, {repeated} repeated, \
+            "{failovers} failovers, {in_doubt} in doubt, {rows} rows, {lost} lost, {phantom} phantom, {repeated} repeated, \
              {refused} refused, {decoded} slots decoded, {held} held, {failed} clusters failed"
         )
     }

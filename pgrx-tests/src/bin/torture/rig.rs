@@ -35,7 +35,7 @@ impl Rig {
         let has_both = cluster.major() < 18;
         let primary = cluster
             .node("a")
-            .set("slotguard.barrier", if barrier { "ANY 1 (a, b, c)" } else { "" })
+            .set("slotguard.barrier", if barrier { "auto" } else { "" })
             .set("logical_decoding_work_mem", if has_both || prefers_streaming { "64kB" } else { "64MB" })
             .start();
         primary.publish();
@@ -109,8 +109,7 @@ impl Rig {
         }
         mem::swap(&mut self.primary, &mut self.standbys[chosen]);
         let subscriber_logged = self.subscriber.log().len();
-        self.primary.promote();
-        tally.failovers += 1;
+        self.promote(tally);
 
         let (former, sibling) = (self.standbys[chosen].clone(), self.standbys[1 - chosen].clone());
         self.repoint(&sibling, reach[1 - chosen], reach[chosen]);
@@ -122,6 +121,22 @@ impl Rig {
         }
         former.start();
         self.judge(&promises, subscriber_logged, tally);
+    }
+
+    /// A standby that has been restarted since the old primary died has no lease. Nobody is let go within a
+    /// round, so it has lost nothing all the same, and the consumers must still come out exact.
+    fn promote(&self, tally: &mut Tally) {
+        let node = &self.primary;
+        let has_lease: bool = node.get("select covered_until is not null from slotguard.stats");
+        let logged = node.log().len();
+        node.promote();
+        tally.failovers += 1;
+        wait_until("the failover is judged", || node.log_since(logged).contains("slotguard: failover at"));
+        if node.get("select in_doubt_since is not null from slotguard.stats") {
+            assert!(self.barrier && !has_lease, "{} is in doubt for nothing", node.name());
+            tally.in_doubt += 1;
+            node.accept_failover();
+        }
     }
 
     /// Has the standby that was not promoted follow the one that was.
@@ -150,6 +165,9 @@ impl Rig {
         self.primary.sql("select slotguard.sync()");
         let mut promises = Promises::default();
         for standby in &self.standbys {
+            if self.barrier {
+                standby.wait_covered();
+            }
             standby.catch_up(&self.primary);
             standby.sql("select slotguard.sync()");
             for slot in self.primary.slot_names().iter().filter(|slot| self.primary.is_ready(slot)) {

@@ -138,7 +138,6 @@ impl Node {
             replayed: disk.wal.last().and_then(|record| record.membership.as_deref()),
             lease: self.lease,
             id: self.id,
-            system_id: SYSTEM_ID,
             timeline: timeline.unwrap_or(disk.timeline),
             last_fork: timeline.map(|to| self.fork_to(to)).or(disk.last_fork),
             recovery_end: self.wal_end(),

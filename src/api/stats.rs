@@ -1,69 +1,17 @@
-//! The `standbys` and `stats` views.
+//! The `stats` view.
 
-use crate::server::node::NODE;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use pgrx::prelude::*;
-use slotguard_model::Name;
-use slotguard_model::quorum::{Kind, Standing, Voice};
-
-use super::{may_read, sql_lsn};
-use crate::server::consumer::{barrier, senders, standbys};
-use crate::server::error::OrRaise;
-use crate::server::shared::memory;
 use slotguard_pg::{server, wal};
 
-#[allow(clippy::type_complexity)]
-#[pg_extern(sql = false)]
-fn standbys() -> TableIterator<
-    'static,
-    (
-        name!(name, String),
-        name!(application_name, Option<String>),
-        name!(slot_name, Option<String>),
-        name!(pid, Option<i32>),
-        name!(flush_lsn, Option<i64>),
-        name!(counts, bool),
-        name!(awaited, bool),
-        name!(detail, String),
-        name!(barrier_timed_out, bool),
-    ),
-> {
-    may_read().or_raise();
-    if server::in_recovery() {
-        return TableIterator::empty();
-    }
-    let (end, tally) = (wal::end(), standbys::tally());
-    let is_short = tally.as_ref().is_some_and(|tally| tally.position < end);
-    let voices = tally.map(|tally| tally.voices).unwrap_or_else(|| {
-        let physical =
-            senders::peers().into_iter().filter(|peer| peer.pid.is_some() && peer.kind != Kind::Subscriber);
-        physical
-            .map(|peer| Voice {
-                name: peer.application,
-                peer: Some(peer),
-                standing: Standing::Unlisted,
-                is_named: false,
-            })
-            .collect()
-    });
-    let (text, timed_out) =
-        (|name: Name| (!name.is_empty()).then(|| name.to_string()), barrier::has_timed_out());
-    TableIterator::new(voices.into_iter().map(move |voice| {
-        (
-            voice.name.to_string(),
-            voice.peer.and_then(|peer| text(peer.application)),
-            voice.peer.and_then(|peer| text(peer.slot)),
-            voice.peer.and_then(|peer| peer.pid),
-            sql_lsn(voice.flushed()),
-            voice.standing == Standing::Counts,
-            is_short && voice.holds_back(end),
-            voice.standing.to_string(),
-            timed_out,
-        )
-    }))
-}
+use super::may_read;
+use crate::server::consumer::barrier;
+use crate::server::error::OrRaise;
+use crate::server::lease::state as lease;
+use crate::server::node::NODE;
+use crate::server::shared::memory;
 
 #[allow(clippy::type_complexity)]
 #[pg_extern(sql = false)]
@@ -87,6 +35,8 @@ fn stats() -> TableIterator<
         name!(errors, i64),
         name!(last_error, Option<String>),
         name!(last_error_at, Option<i64>),
+        name!(covered_until, Option<i64>),
+        name!(in_doubt_since, Option<i64>),
     ),
 > {
     may_read().or_raise();
@@ -116,5 +66,7 @@ fn stats() -> TableIterator<
         count(&counters.errors),
         failure.clone(),
         failure.map(|_| failed_at.0),
+        lease::covered_until().map(|until| until.0),
+        lease::doubt().map(|doubt| doubt.since().0),
     ))
 }

@@ -1,0 +1,44 @@
+//! `accept_failover()`.
+
+use pgrx::prelude::*;
+use slotguard_engine::ask::Ticket;
+use slotguard_engine::gate;
+use slotguard_engine::lease::primary::Members;
+use slotguard_model::reason::Reason;
+use slotguard_pg::log::Message;
+use slotguard_pg::server;
+
+use crate::server::error::{Error, OrRaise};
+use crate::server::lease::state;
+use crate::server::node::NODE;
+use crate::server::shared;
+
+/// Unlike the other functions it checks no privilege: EXECUTE is revoked from PUBLIC, and can be granted.
+#[pg_extern(sql = false)]
+fn accept_failover() {
+    accept().or_raise();
+}
+
+fn accept() -> Result<(), Error> {
+    shared::is_preloaded().then_some(()).ok_or(Error::NotPreloaded)?;
+    if server::in_recovery() {
+        return Err(Error::InRecovery { function: "accept_failover" });
+    }
+    gate::await_takeover(NODE);
+    let accepted = state::with_members(|members, _| members.settings().map(|_| members.accept()));
+    let Some(doubt) = accepted.ok_or(Error::Unable(Reason::WorkerDown))? else {
+        Message::new("this node is not in doubt").notice();
+        return Ok(());
+    };
+    let promoted = server::format_time(doubt.promoted_at);
+    Message::new(format!("slotguard: the failover of {promoted}, at {}, has been accepted", doubt.fork))
+        .log();
+    Ticket::draw(NODE).status(NODE);
+    if state::read_members(Members::has_logged_doubt) != Some(false) {
+        Message::new("the failover is accepted, but slotguard's worker has not stored that yet")
+            .detail("Until it has, a restart or another failover can bring the doubt back.")
+            .hint("slotguard.check() and slotguard.stats say why it has not.")
+            .warning();
+    }
+    Ok(())
+}

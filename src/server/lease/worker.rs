@@ -1,0 +1,167 @@
+//! The worker's part in the lease. On a standby it watches for the request to promote, and hands reports
+//! to the walreceiver. On a primary it opens the table of members, stores it, and tells the log.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use slotguard_engine::lease::duties::Duties;
+use slotguard_engine::lease::primary::{Event, EventKind, Members, Settings};
+use slotguard_engine::lease::promotion::{self, Evidence, Verdict};
+use slotguard_engine::slots;
+use slotguard_engine::world::Published;
+use slotguard_model::barrier::Barrier;
+use slotguard_model::lease::readiness::Report;
+use slotguard_model::lease::{Membership, Mode};
+use slotguard_model::{Lsn, Moment};
+use slotguard_pg::log::Message;
+use slotguard_pg::{server, wal};
+
+use super::file;
+use super::state::{self, with_lease, with_members};
+use crate::server::error::Error;
+use crate::server::node::NODE;
+use crate::server::settings;
+use crate::server::shared::memory;
+
+/// How often the log says what the slots of a node in doubt are holding.
+const WARN_EVERY: Duration = Duration::from_secs(300);
+
+fn current_settings() -> Settings {
+    let is_auto = settings::enabled() && *settings::barrier() == Barrier::Auto;
+    Settings { mode: if is_auto { Mode::Auto } else { Mode::Manual }, window: settings::failover_window() }
+}
+
+/// This standby is to become a primary. Only the first call counts.
+pub fn note_promotion_request() {
+    with_lease(|lease, cx| lease.note_promotion_request(cx.now));
+}
+
+/// Called on each of the worker's passes: the server keeps no note of when it was asked, and with a
+/// backlog of WAL it does not even look.
+pub fn watch_for_promotion() {
+    if server::in_recovery() && server::promotion_requested() {
+        note_promotion_request();
+    }
+}
+
+/// What the worker remembers of the lease from pass to pass.
+#[derive(Default)]
+pub struct LeaseDuties {
+    /// The version of the membership that this worker last wrote to the file.
+    stored: u64,
+    /// A failover that has yet to be logged, with its fork.
+    failover: Option<(Verdict, Lsn)>,
+    warned_of_doubt: Option<Moment>,
+}
+
+impl Duties for LeaseDuties {
+    fn report(&mut self, report: &Report) {
+        let memory = memory();
+        if memory.report.write(|last| std::mem::replace(&mut last[0], *report)) != *report {
+            memory.counters().reports.fetch_add(1, SeqCst);
+            memory.walreceiver.ring();
+        }
+    }
+
+    fn open(&mut self, replayed: Option<&Membership>, recovery_end: Lsn) {
+        let (at_start, timeline, settings) = (file::at_start(), wal::timeline(), current_settings());
+        let (last_fork, lease) = (NODE.history().last_fork(), with_lease(|lease, _| *lease));
+        self.failover = with_members(|members, cx| {
+            // An earlier worker may have done this.
+            members.settings().is_none().then(|| {
+                let file = at_start.file.as_ref().map(Option::as_ref).map_err(|_| ());
+                let (id, clock) = (at_start.id, server::now());
+                let evidence =
+                    Evidence { file, replayed, lease, id, timeline, last_fork, recovery_end, clock };
+                let (verdict, membership) = promotion::judge(evidence, cx);
+                *members = Members::open(&membership, settings, cx);
+                (verdict, recovery_end)
+            })
+        });
+    }
+
+    fn store(&mut self) -> Option<Membership> {
+        let settings = current_settings();
+        let (events, snapshot) = with_members(|members, cx| {
+            members.configure(settings, cx);
+            let is_new = members.version() != self.stored;
+            (members.take_events(), is_new.then(|| members.snapshot()).flatten())
+        });
+        events.into_iter().for_each(log_event);
+        self.log_failover();
+        self.warn_of_doubt();
+        let snapshot = snapshot?;
+        file::store(&snapshot.membership).inspect_err(|fault| NODE.report(fault)).ok()?;
+        self.stored = snapshot.version;
+        Some(snapshot.membership)
+    }
+
+    fn note_logged(&mut self, end: Lsn) {
+        with_members(|members, _| members.note_logged(self.stored, end));
+    }
+}
+
+impl LeaseDuties {
+    /// The one line that says how a failover went, once no slot is held only until the worker gets to it.
+    fn log_failover(&mut self) {
+        let has_settled = NODE.shared().takeover.settling_since.get().is_none();
+        let Some((verdict, fork)) = self.failover.take_if(|_| has_settled) else { return };
+        let outcome = match verdict {
+            Verdict::NoFailover => return,
+            Verdict::Covered(left) => format!("covered, with {:.1} s of its lease left", left.as_secs_f64()),
+            Verdict::NotAuto => "not judged, as the old primary's slotguard.barrier was not auto".into(),
+            Verdict::InDoubt => "not covered".into(),
+        };
+        let (timeline, held) = (wal::timeline(), NODE.published(Published::Held));
+        let guarded = slots::all_guarded(NODE);
+        let usable = guarded
+            .iter()
+            .filter(|local| local.state().is_usable() && held.get(&local.slot.name()).is_none());
+        let (usable, held) = (usable.count(), held.rows.len());
+        Message::new(format!(
+            "slotguard: failover at {fork}, on timeline {timeline}: slots taken over: {usable}, held: {held}; {outcome}"
+        ))
+        .log();
+    }
+
+    fn warn_of_doubt(&mut self) {
+        let (Some(doubt), now) = (state::doubt(), server::monotonic()) else { return };
+        if !settings::enabled() || self.warned_of_doubt.is_some_and(|at| now.since(at) < WARN_EVERY) {
+            return;
+        }
+        if self.warned_of_doubt.replace(now).is_none() {
+            Error::InDoubt(doubt).message().warning();
+        }
+        let guarded = slots::all_guarded(NODE);
+        if let Some(oldest) = guarded.iter().filter_map(|local| local.state().needs_wal_from()).min() {
+            let megabytes = wal::end().since(oldest).div_ceil(1 << 20);
+            Message::new(format!("slotguard is in doubt, and its guarded slots hold {megabytes} MB of WAL"))
+                .detail("They keep VACUUM from the catalog too, and do not move until the failover is accepted.")
+                .hint("Run SELECT slotguard.accept_failover(), or drop the slots if no consumer is to use this node.")
+                .warning();
+        }
+    }
+}
+
+fn log_event(Event { name, flushed, kind }: Event) {
+    let text = |what: &str| Message::new(format!("slotguard: standby \"{name}\" {what}"));
+    match kind {
+        EventKind::Joined => text("has become a member, and consumers wait for it").log(),
+        EventKind::Left(why) => text(&format!("is no longer a member: {why}")).log(),
+        EventKind::Released => text("is no longer a member: slotguard.barrier is not auto").log(),
+        EventKind::LetGo(barred) => {
+            let when = match barred.as_secs() {
+                0 => "once it has caught up".into(),
+                seconds => format!("in {seconds} s at the earliest, as this has happened before"),
+            };
+            let had =
+                flushed.get().map_or("has not connected".into(), |lsn| format!("has flushed up to {lsn}"));
+            text("has lacked WAL for all of slotguard.failover_window, and is let go")
+                .detail(format!(
+                    "It {had}. Consumers no longer wait for it, and promoted now it would be in doubt."
+                ))
+                .hint(format!("It becomes a member again by itself, {when}."))
+                .warning();
+        }
+    }
+}
