@@ -1,0 +1,188 @@
+//! Three nodes, a clock, and chance.
+//!
+//! There is one thread. A process runs as a function call, and other processes get their turn inside its calls to
+//! the server. A process that is ended meanwhile unwinds at its next call.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::panic::{self, AssertUnwindSafe};
+use std::time::Duration;
+
+use fastrand::Rng;
+use slotguard_model::{Lsn, Timestamp};
+
+use crate::disk::Disk;
+use crate::history::Odds;
+use crate::node::{Config, Node, Sources};
+use crate::process::Process;
+use crate::truth::Truth;
+use crate::wal::{Content, Prefix, RECORD, SEGMENT, Wal};
+
+pub const NODES: usize = 3;
+
+/// Prints a line of the history, if one has been asked for.
+macro_rules! tell {
+    ($cluster:expr, $node:expr, $($line:tt)*) => {
+        if $cluster.is_told {
+            println!("{:indent$}{}: {}", "", ["A", "B", "C"][$node], format!($($line)*), indent = 4 * $cluster.depth.get());
+        }
+    };
+}
+pub(crate) use tell;
+
+/// What a process unwinds with when it has been ended.
+pub struct Ended;
+
+pub struct Cluster {
+    random: RefCell<Rng>,
+    pub is_told: bool,
+    /// The safeguard that has been taken out of the engine.
+    pub mistake: Option<&'static str>,
+    /// 15, or 16 for all later ones.
+    pub major: u32,
+    pub odds: Odds,
+    nodes: [RefCell<Node>; NODES],
+    /// The node that is, or last was, the primary.
+    pub leader: Cell<usize>,
+    pub truth: RefCell<Truth>,
+    /// Microseconds.
+    pub clock: Cell<u64>,
+    /// The last number that was given to a process, an era or a slot.
+    serial: Cell<u32>,
+    pub last_timeline: Cell<u32>,
+    /// How many events are under way, one inside the other.
+    pub depth: Cell<usize>,
+    /// Nothing fails, and nothing happens between a process's calls.
+    pub is_calm: Cell<bool>,
+    /// Some node is being started, stopped or promoted.
+    pub is_changing: Cell<bool>,
+    /// How often each thing has happened that the histories must not lack.
+    pub counts: RefCell<BTreeMap<&'static str, u64>>,
+}
+
+impl Cluster {
+    /// All nodes are stopped, and the first has been through initdb.
+    pub fn new(seed: u64, mistake: Option<&'static str>, is_told: bool) -> Cluster {
+        let mut random = Rng::with_seed(seed);
+        let wal = Wal::new(random.u64(1..30));
+        let config = Config {
+            has_library: true,
+            max_slots: 6,
+            keep_segments: None,
+            has_plugin: true,
+            sources: Sources::Working,
+        };
+        let node = || RefCell::new(Node::new(config, wal.clone(), Disk::new(), Lsn(SEGMENT)));
+        let cluster = Cluster {
+            is_told,
+            mistake,
+            major: random.u32(15..=16),
+            odds: Odds::draw(&mut random),
+            random: RefCell::new(random),
+            nodes: [node(), node(), node()],
+            leader: Cell::new(0),
+            truth: RefCell::default(),
+            clock: Cell::new(1_000_000),
+            serial: Cell::new(100),
+            last_timeline: Cell::new(1),
+            depth: Cell::new(0),
+            is_calm: Cell::new(false),
+            is_changing: Cell::new(false),
+            counts: RefCell::default(),
+        };
+        cluster.node(0).has_standby_signal = false;
+        cluster.node(0).was_shut_down = true;
+        cluster
+    }
+
+    pub fn node(&self, node: usize) -> RefMut<'_, Node> {
+        self.nodes[node].borrow_mut()
+    }
+
+    /// The primary, if it is running.
+    pub fn primary(&self) -> Option<usize> {
+        Some(self.leader.get()).filter(|&leader| self.node(leader).is_primary())
+    }
+
+    pub fn below(&self, limit: usize) -> usize {
+        self.random.borrow_mut().u32(..limit as u32) as usize
+    }
+
+    /// Never, if `times` is zero.
+    pub fn once_in(&self, times: usize) -> bool {
+        times != 0 && self.below(times) == 0
+    }
+
+    pub fn pick<T: Copy>(&self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    /// The end of a record, and often the upper one.
+    pub fn between(&self, low: Lsn, high: Lsn) -> Lsn {
+        let records = (high.since(low) / RECORD) as usize;
+        if self.once_in(2) { high } else { Lsn(high.0 - self.below(records + 1) as u64 * RECORD) }
+    }
+
+    pub fn serial(&self) -> u32 {
+        self.serial.set(self.serial.get() + 1);
+        self.serial.get()
+    }
+
+    pub fn count(&self, what: &'static str) {
+        *self.counts.borrow_mut().entry(what).or_default() += 1;
+    }
+
+    pub fn wait(&self, time: Duration) {
+        self.clock.set(self.clock.get() + time.as_micros() as u64);
+    }
+
+    pub fn time_of_day(&self) -> Timestamp {
+        Timestamp(self.clock.get() as i64)
+    }
+
+    pub fn calmly<T>(&self, work: impl FnOnce() -> T) -> T {
+        let was_calm = self.is_calm.replace(true);
+        let outcome = work();
+        self.is_calm.set(was_calm);
+        outcome
+    }
+
+    pub fn spawn(&self, node: usize) -> i32 {
+        let pid = self.serial() as i32;
+        self.node(node).run.pids.insert(pid);
+        pid
+    }
+
+    /// Runs `work` in a process. None if the process is ended before that is done.
+    pub fn run<T>(&self, node: usize, pid: i32, work: impl FnOnce(&Process<'_>) -> T) -> Option<T> {
+        let process = Process::new(self, node, pid);
+        match panic::catch_unwind(AssertUnwindSafe(|| work(&process))) {
+            Ok(outcome) => Some(outcome),
+            Err(payload) if payload.is::<Ended>() => None,
+            Err(payload) => panic::resume_unwind(payload),
+        }
+    }
+
+    /// Runs `work` in a process that then exits.
+    pub fn session<T>(&self, node: usize, work: impl FnOnce(&Process<'_>) -> Option<T>) -> Option<T> {
+        let pid = self.spawn(node);
+        let outcome = self.run(node, pid, work);
+        self.node(node).end_process(pid);
+        outcome?
+    }
+
+    pub fn log(&self, node: usize, content: Content) {
+        self.log_with(node, content, |_| {});
+    }
+
+    /// Appends to the primary's WAL, and checks the prefix that this makes.
+    pub fn log_with(&self, node: usize, content: Content, change: impl FnOnce(&mut Prefix)) {
+        let start = self.node(node).wal.end();
+        if !matches!(content, Content::Record(_)) {
+            tell!(self, node, "logs at {start}: {content:?}");
+        }
+        self.node(node).wal.append(content, change);
+        self.node(node).open_segments(start);
+        self.check_prefix(node, start);
+    }
+}

@@ -1,0 +1,167 @@
+//! The end of every history: the faults stop, an operator follows the hints, and all must come right.
+
+use std::time::Duration;
+
+use slotguard_engine::shared::Phase;
+use slotguard_model::reason::Reason;
+use slotguard_model::slot::ANCHOR;
+use slotguard_model::status::StatusRows;
+
+use crate::cluster::{Cluster, NODES, tell};
+use crate::node::{Config, Mode, Sources};
+use crate::promises::Promise;
+use crate::recovery::Ending;
+use crate::users::GUARDED;
+use crate::wal::Content;
+
+const ROUNDS: usize = 30;
+const ENOUGH_SLOTS: usize = 6;
+
+impl Cluster {
+    pub fn reload(&self, at: usize, change: impl FnOnce(&mut Config)) {
+        let mut node = self.node(at);
+        change(&mut node.config);
+        node.run.has_reloaded = true;
+        tell!(self, at, "reloads {:?}", node.config);
+    }
+
+    /// Mends what takes no restart.
+    pub fn mend(&self, at: usize) {
+        self.node(at).is_worker_stuck = false;
+        self.reload(at, |config| {
+            (config.keep_segments, config.has_plugin, config.sources) = (None, true, Sources::Working);
+        });
+    }
+
+    fn restart_in_full(&self, at: usize) {
+        self.shut_down(at);
+        let mut node = self.node(at);
+        (node.config.has_library, node.config.max_slots) = (true, ENOUGH_SLOTS);
+        drop(node);
+        self.start(at);
+    }
+
+    pub fn settle(&self) {
+        self.is_calm.set(true);
+        let primary = self.leader.get();
+        tell!(self, primary, "THE FAULTS STOP");
+        for at in 0..NODES {
+            self.mend(at);
+            if !self.node(at).config.has_library {
+                self.restart_in_full(at);
+            }
+        }
+        if self.node(primary).mode == Mode::Stopped {
+            self.start(primary);
+        }
+        if self.node(primary).mode == Mode::Standby {
+            self.fail_over(primary, Ending::Promote);
+        }
+        self.end_vacuum(primary, false);
+        (0..NODES).for_each(|at| _ = self.rejoin(at));
+        let mut troubles = Vec::new();
+        for _ in 0..ROUNDS {
+            self.wait(Duration::from_secs(2));
+            troubles = (0..NODES).filter_map(|at| self.look_after((primary + at) % NODES, primary)).collect();
+            if troubles.is_empty() {
+                break;
+            }
+        }
+        Promise::HeldSlotsRecover.require(troubles.is_empty(), || troubles);
+        self.check_survivors(primary);
+        self.check_idleness(primary);
+    }
+
+    /// Lets the node get on, and does what `status` asks for. Returns what is not right yet.
+    fn look_after(&self, at: usize, primary: usize) -> Option<String> {
+        self.finish_checkpoint(at);
+        self.receive(at, true);
+        let received = self.node(at).wal.end();
+        self.replay(at, received);
+        while self.fetch(at).is_some() {}
+        self.work_on(at, 6);
+        self.check_losses();
+        let Some(status) = self.status(at) else { return Some("the worker does not answer".into()) };
+        let reasons = status.rows.iter().filter(|row| row.guarded).filter_map(|row| row.reason.as_ref());
+        let mut reasons =
+            reasons.filter(|it| !matches!(it, Reason::Invalidated { .. } | Reason::LostAtPromotion { .. }));
+        let Some(reason) = reasons.next().or(status.problem.as_ref()) else {
+            return self.what_is_left(at, primary);
+        };
+        self.follow_hint(at, primary, reason, &status);
+        Some(format!("{reason:?} on the {}", if at == primary { "primary" } else { "standby" }))
+    }
+
+    fn follow_hint(&self, at: usize, primary: usize, reason: &Reason, status: &StatusRows) {
+        match reason {
+            Reason::NameClash { name } => _ = self.drop_slot(at, *name),
+            Reason::PositionBeyondFork { .. } if at == primary => {
+                let rows = status.rows.iter().filter(|row| row.reason.as_ref() == Some(reason));
+                // With no room there is no slot to drop.
+                if rows.filter_map(|row| self.drop_slot(at, row.state.name)).count() == 0 {
+                    self.restart_in_full(at);
+                }
+            }
+            Reason::PositionAhead { .. } => (0..4).for_each(|_| self.log(primary, Content::Commit)),
+            Reason::NoFreeSlot { .. } | Reason::WalRecycled { .. } => self.restart_in_full(at),
+            Reason::NoPin if at == primary => self.restart_in_full(at),
+            Reason::NoRecord
+            | Reason::Unverified
+            | Reason::SnapshotMissing { .. }
+            | Reason::RowsRemoved { .. } => {
+                self.checkpoint(primary);
+            }
+            _ => {}
+        }
+    }
+
+    fn what_is_left(&self, at: usize, primary: usize) -> Option<String> {
+        if at == primary {
+            let node = self.node(at);
+            let is_done =
+                node.run.memory.shared.takeover.phase() == Phase::Done && node.find(&ANCHOR).is_none();
+            return (!is_done).then(|| "the takeover does not end".into());
+        }
+        let (node, primary) = (self.node(at), self.node(primary));
+        let usable =
+            GUARDED.iter().filter_map(|name| primary.find(name)).filter(|slot| slot.state.is_usable());
+        let mut states = usable.map(|slot| (slot.state, node.find(&slot.name()).map(|copy| copy.state)));
+        let differs = |(state, copy): &(_, Option<_>)| {
+            let key = |state: &slotguard_model::slot::SlotState| {
+                (state.database, state.restart, state.two_phase_at)
+            };
+            copy.as_ref().map(key) != Some(key(state))
+        };
+        states.find(differs).map(|states| format!("a copy is not current: {states:?}"))
+    }
+
+    fn check_survivors(&self, primary: usize) {
+        self.check_losses();
+        for name in GUARDED {
+            let (slot, owed) = (self.node(primary).find(&name), self.owed(&name));
+            let is_there = owed.is_none() || owed == slot.map(|slot| slot.state.database);
+            Promise::NothingIsDestroyed.require(is_there, || ("gone", name, owed));
+            if let Some(slot) = slot.filter(|slot| slot.state.is_logical() && slot.state.is_valid()) {
+                // A consumer that has diverged is started afresh.
+                let is_admitted = self.connect(primary, name, false) || {
+                    self.facts(&slot.state).read = self.node(primary).position(slot.state.restart);
+                    self.connect(primary, name, false)
+                };
+                Promise::HeldSlotsRecover.require(is_admitted, || ("refused", slot));
+            }
+        }
+    }
+
+    /// With nothing else going on, the records must die down though the consumers confirm each.
+    fn check_idleness(&self, primary: usize) {
+        let mut ends = Vec::new();
+        for _ in 0..5 {
+            let end = self.node(primary).end();
+            GUARDED.into_iter().for_each(|name| _ = self.consume(primary, name, end));
+            self.wait(Duration::from_secs(1));
+            self.work_on(primary, 4);
+            ends.push(self.node(primary).end());
+        }
+        Promise::IdleStaysIdle.require(ends[3] == ends[4], || ends);
+    }
+}

@@ -1,0 +1,513 @@
+//! The engine's traits, on a simulated node. Anything can happen before any call.
+
+use std::cell::{Cell, RefMut};
+use std::io;
+use std::ops::ControlFlow;
+use std::panic;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use slotguard_engine::shared::{PerSlot, Shared};
+use slotguard_engine::world::*;
+use slotguard_model::filter::Filter;
+use slotguard_model::fork::History;
+use slotguard_model::reason::Reason;
+use slotguard_model::reservation::Checkpointer;
+use slotguard_model::slot::{HELD_PLUGIN, Invalidation, Persistency, Slot, SlotState};
+use slotguard_model::status::StatusRows;
+use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
+
+use crate::cluster::{Cluster, Ended, tell};
+use crate::node::{Memory, Node, Sources};
+use crate::promises::Promise;
+use crate::story::{describe, describe_record};
+use crate::wal::{Content, SEGMENT, segment_of, widen};
+
+pub struct Process<'a> {
+    cluster: &'a Cluster,
+    at: usize,
+    pub pid: i32,
+    memory: Rc<Memory>,
+    /// It is within an edit of a slot, which nothing can come between.
+    is_editing: Cell<bool>,
+    /// One of its calls has been made to fail.
+    pub has_failed: Cell<bool>,
+}
+
+struct Lock<'a>(&'a Cell<u32>);
+
+impl Drop for Lock<'_> {
+    fn drop(&mut self) {
+        self.0.set(self.0.get() - 1);
+    }
+}
+
+impl<'a> Process<'a> {
+    pub fn new(cluster: &'a Cluster, at: usize, pid: i32) -> Process<'a> {
+        let memory = cluster.node(at).run.memory.clone();
+        Process { cluster, at, pid, memory, is_editing: Cell::new(false), has_failed: Cell::new(false) }
+    }
+
+    pub fn node(&self) -> RefMut<'a, Node> {
+        self.cluster.node(self.at)
+    }
+
+    /// Gives the others their chance, `weight` times over, and unwinds if this process has been ended.
+    pub fn pause(&self, weight: usize) {
+        if !self.is_editing.get() {
+            self.cluster.wait(Duration::from_micros(10));
+            self.cluster.interrupt(self.at, self.pid, weight);
+        }
+        if !self.node().run.pids.contains(&self.pid) {
+            panic::resume_unwind(Box::new(Ended));
+        }
+    }
+
+    fn call(&self) -> RefMut<'a, Node> {
+        self.pause(1);
+        self.node()
+    }
+
+    fn fallible(&self, action: &str) -> io::Result<RefMut<'a, Node>> {
+        self.pause(3);
+        if self.cluster.is_calm.get() || !self.cluster.once_in(self.cluster.odds.failure) {
+            return Ok(self.node());
+        }
+        tell!(self.cluster, self.at, "fails to {action}");
+        self.has_failed.set(true);
+        Err(io::Error::other("input/output error"))
+    }
+
+    /// A call that waits for the disk, which is slow now and then.
+    fn syncing(&self, action: &str) -> io::Result<RefMut<'a, Node>> {
+        let is_slow = !self.cluster.is_calm.get() && self.cluster.once_in(8);
+        self.cluster.wait(Duration::from_millis(if is_slow { 60 } else { 1 }));
+        self.fallible(action)
+    }
+
+    fn lock(&self) -> Guard<'_> {
+        self.pause(1);
+        self.memory.locks.set(self.memory.locks.get() + 1);
+        Box::new(Lock(&self.memory.locks))
+    }
+
+    fn edit(&self, old: Slot, edit: Edit<'_>) -> Slot {
+        let mut new = old;
+        self.is_editing.set(true);
+        edit(&mut new);
+        self.is_editing.set(false);
+        if self.cluster.major == 15 {
+            // 15 knows one cause, and shows it as a position beside no restart_lsn.
+            let is_invalid = new.state.invalidated.is_some() && new.state.restart == Lsn::NONE;
+            new.state.invalidated = is_invalid.then_some(Invalidation::WalRemoved);
+        }
+        if new != old {
+            tell!(self.cluster, self.at, "slotguard sets {}", describe(&new));
+            self.cluster.check_edit(self.at, &old, Some(&new));
+            let mut node = self.node();
+            let slot = node.place(old.index);
+            slot.now = new;
+            slot.is_dirty |= new.state != old.state;
+        }
+        new
+    }
+
+    /// Sleeps, while the worker most likely gets on. If it does not, the sleep is a long one, which keeps short the
+    /// waits that must run out.
+    fn rest(&self, duration: Duration) {
+        self.cluster.wait(duration);
+        if self.cluster.work(self.at).is_none() {
+            self.cluster.wait(Duration::from_secs(1));
+        }
+        self.pause(1);
+    }
+}
+
+impl Slots for Process<'_> {
+    fn slots(&self) -> Vec<Slot> {
+        self.call().all().collect()
+    }
+
+    fn find_slot(&self, name: &Name) -> Option<Slot> {
+        self.call().find(name)
+    }
+
+    fn reread_slot(&self, slot: &Slot) -> Option<Slot> {
+        self.call().slot(slot).map(|slot| slot.now)
+    }
+
+    fn free_places(&self) -> usize {
+        self.call().slots.iter().filter(|place| place.is_none()).count()
+    }
+
+    fn freeze_slots(&self) -> Guard<'_> {
+        self.lock()
+    }
+
+    fn lock_tag(&self, _: &Slot) -> Guard<'_> {
+        self.lock()
+    }
+
+    fn change_slot(&self, slot: &Slot, edit: Edit<'_>) -> Option<Slot> {
+        self.pause(2);
+        self.reread_slot(slot).map(|old| self.edit(old, edit))
+    }
+
+    fn change_each_slot(&self, edit: Edit<'_>) {
+        self.slots().into_iter().for_each(|old| _ = self.edit(old, edit));
+    }
+
+    fn mark_dirty(&self, slot: &Slot) {
+        self.call().slot(slot).into_iter().for_each(|slot| slot.is_dirty = true);
+    }
+
+    fn save_slot(&self, slot: &Slot) -> Result<(), Fault> {
+        assert_eq!(self.memory.locks.get(), 0, "freeze_slots is not reentrant");
+        let mut node = self.syncing("save a slot").map_err(Fault::new)?;
+        if node.slot(slot).is_some_and(|slot| slot.is_dirty) {
+            node.save_slot(slot.index);
+        }
+        Ok(())
+    }
+
+    fn create_slot(
+        &self,
+        name: &Name,
+        prepare: &mut dyn FnMut(&Slot) -> Result<(), Fault>,
+        define: Edit<'_>,
+    ) -> Result<Slot, Fault> {
+        let blank = SlotState { name: *name, ..SlotState::default() };
+        let slot = self.syncing("make a slot").map_err(Fault::new)?.add_slot(blank, self.pid);
+        let slot = slot.ok_or(Fault::new("the name is taken, or all replication slots are in use"))?;
+        prepare(&slot).inspect_err(|_| self.node().remove_slot(slot.index))?;
+        self.pause(2);
+        tell!(self.cluster, self.at, "slotguard makes {name}");
+        let slot = Slot { persistency: Persistency::Persistent, active_pid: None, ..self.edit(slot, define) };
+        self.node().place(slot.index).now = slot;
+        let _frozen = self.lock();
+        self.node().place(slot.index).is_dirty = true;
+        self.syncing("save a new slot").map_err(Fault::new)?.save_slot(slot.index);
+        Ok(slot)
+    }
+
+    fn drop_slot(&self, slot: &Slot) -> Result<bool, Fault> {
+        let found = self.syncing("drop a slot").map_err(Fault::new)?.slot(slot).map(|slot| slot.now);
+        let Some(found) = found else { return Ok(true) };
+        if found.active_pid.is_some_and(|pid| pid != self.pid) {
+            return Ok(false);
+        }
+        tell!(self.cluster, self.at, "slotguard drops {}", describe(&found));
+        self.cluster.check_edit(self.at, &found, None);
+        self.node().remove_slot(slot.index);
+        Ok(true)
+    }
+
+    fn recompute_horizons(&self) {
+        self.call().recompute();
+    }
+
+    fn recompute_for_every_session(&self) {
+        self.call().recompute();
+    }
+
+    fn lower_horizon(&self, slot: &Slot, xid: Xid, source: &Slot) -> bool {
+        let holds = |source: Slot| {
+            source.state.invalidated.is_none()
+                && widen(source.effective_catalog_xmin).is_some_and(|held| Some(held) <= widen(xid))
+        };
+        let is_safe = self.reread_slot(source).is_some_and(holds);
+        let found = self.node().slot(slot).map(|slot| slot.now).filter(|_| is_safe);
+        let mut lower = |slot: &mut Slot| (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (xid, xid);
+        found.map(|slot| self.edit(slot, &mut lower)).is_some()
+    }
+
+    fn occupy(&self, slot: &Slot) {
+        self.call().slot(slot).into_iter().for_each(|slot| _ = slot.now.active_pid.get_or_insert(self.pid));
+    }
+
+    fn set_idle_clock(&self, _: &Slot, _: bool) {}
+
+    fn prepare_revival(&self, slot: &Slot) -> bool {
+        self.reread_slot(slot).is_some_and(|slot| self.cluster.major == 15 || slot.active_pid.is_none())
+    }
+
+    fn renew_statistics(&self) {}
+
+    fn database_exists(&self, _: u32) -> bool {
+        true
+    }
+
+    fn watch_transactions(&self) -> Box<dyn Fn() -> bool> {
+        let vacuum = self.call().run.vacuum.as_ref().map(Rc::downgrade).unwrap_or_default();
+        Box::new(move || vacuum.strong_count() == 0)
+    }
+}
+
+impl Wal for Process<'_> {
+    fn in_recovery(&self) -> bool {
+        !self.call().is_primary()
+    }
+
+    fn system_id(&self) -> u64 {
+        1
+    }
+
+    fn timeline(&self) -> Timeline {
+        self.call().prefix().timeline()
+    }
+
+    fn history(&self) -> Rc<History> {
+        self.call().prefix().history.clone()
+    }
+
+    fn replayed(&self) -> Option<Lsn> {
+        self.call().run.replayed
+    }
+
+    fn received(&self) -> Lsn {
+        self.call().wal.end()
+    }
+
+    fn end_of_wal(&self) -> Lsn {
+        self.call().end()
+    }
+
+    fn end_of_records(&self) -> Lsn {
+        self.call().end()
+    }
+
+    fn redo(&self) -> Lsn {
+        self.call().run.redo
+    }
+
+    fn checkpointer(&self) -> Checkpointer {
+        self.call().run.checkpoint.map_or(Checkpointer::Clear, |checkpoint| checkpoint.may_remove())
+    }
+
+    fn log_record(&self, payload: &[u8]) -> Result<(Lsn, Lsn), Fault> {
+        let start = self.syncing("log a record").map_err(Fault::new)?.wal.end();
+        assert!(self.node().is_primary(), "a record is logged during recovery");
+        tell!(self.cluster, self.at, "slotguard logs at {start}: {}", describe_record(payload));
+        self.cluster.log(self.at, Content::Record(payload.to_vec()));
+        Ok((start, self.node().wal.end()))
+    }
+
+    fn flush_wal(&self, lsn: Lsn) -> Result<(), Fault> {
+        let mut node = self.syncing("flush the WAL").map_err(Fault::new)?;
+        node.min_recovery = node.min_recovery.max(lsn);
+        Ok(())
+    }
+
+    fn read_wal(
+        &self,
+        from: Lsn,
+        until: Lsn,
+        visit: &mut dyn FnMut(WalItem<'_>) -> ControlFlow<()>,
+    ) -> Result<(), ReadError> {
+        let mut next = from;
+        while next < until {
+            let segment = self.segment_of(next);
+            let unreadable = |problem: String| ReadError::Unreadable { segment, problem };
+            // A file that is open can be read to its end, even if it is removed.
+            if next == from || next == segment {
+                let node = self.fallible("read the WAL").map_err(|error| unreadable(error.to_string()))?;
+                if !node.segments.contains(&segment_of(next)) {
+                    return Err(unreadable(format!("the segment at {segment} is missing")));
+                }
+            }
+            let item = self.node().wal.at(next).cloned().ok_or(ReadError::Incomplete)?;
+            let (primary, catalog) = (item.primary_event(), item.catalog_event(self.cluster.major));
+            next = item.end();
+            if visit(WalItem { start: item.start, end: next, primary, catalog }).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn segment_size(&self) -> u64 {
+        SEGMENT
+    }
+
+    fn has_segment(&self, lsn: Lsn) -> bool {
+        self.call().segments.contains(&segment_of(lsn))
+    }
+
+    fn was_removed(&self, lsn: Lsn) -> bool {
+        segment_of(lsn) <= self.call().run.last_removed
+    }
+
+    fn remove_segment(&self, lsn: Lsn) -> Result<bool, Fault> {
+        let mut node = self.fallible("remove a segment").map_err(Fault::new)?;
+        node.segments.remove(&segment_of(lsn));
+        Promise::NoGapInWal.require(node.segments.first() > Some(&segment_of(lsn)), || &node.segments);
+        Ok(true)
+    }
+}
+
+impl WalSources for Process<'_> {
+    fn check_sources(&self) -> Result<(), Fault> {
+        if self.node().config.sources == Sources::Unset {
+            Err(Fault::new("no source is set"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn start_fetch(&self, first: Lsn, end: Lsn, _: bool) -> Result<Box<dyn Fetch>, Fault> {
+        Ok(self.fallible("start a fetch").map_err(Fault::new)?.start_download(first, end))
+    }
+}
+
+impl Files for Process<'_> {
+    fn read_file(&self, path: &Path, _: usize) -> io::Result<Vec<u8>> {
+        self.fallible("read a file")?.disk.read(path)
+    }
+
+    fn file_exists(&self, path: &Path) -> io::Result<bool> {
+        Ok(self.fallible("look for a file")?.disk.read(path).is_ok())
+    }
+
+    fn list_folder(&self, path: &Path) -> io::Result<Vec<String>> {
+        Ok(self.fallible("list a folder")?.disk.list(&path.to_string_lossy()))
+    }
+
+    fn write_file(&self, path: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.fallible("write a file")?.disk.write(path, offset as usize, &bytes[..bytes.len() / 2])?;
+        self.syncing("finish a file")?.disk.write(path, offset as usize, bytes)
+    }
+
+    fn rename_file(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.fallible("rename a file")?.disk.rename(from, to)?;
+        tell!(self.cluster, self.at, "slotguard writes {}", to.display());
+        Ok(())
+    }
+
+    fn remove_file(&self, path: &Path) -> io::Result<()> {
+        self.fallible("remove a file")?.disk.remove(path)
+    }
+
+    fn sync_folder(&self, path: &Path) -> io::Result<()> {
+        self.syncing("sync a folder")?.disk.sync(path)
+    }
+}
+
+impl Clock for Process<'_> {
+    fn now(&self) -> Moment {
+        Moment(self.cluster.clock.get())
+    }
+
+    fn time_of_day(&self) -> Timestamp {
+        self.cluster.time_of_day()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        self.rest(duration);
+    }
+}
+
+impl Processes for Process<'_> {
+    fn shared(&self) -> &Shared {
+        &self.memory.shared
+    }
+
+    fn per_slot(&self) -> &[PerSlot] {
+        &self.memory.per_slot
+    }
+
+    fn publish(&self, list: Published, rows: StatusRows) {
+        self.pause(1);
+        match list {
+            Published::Status => self.memory.status.replace(rows),
+            Published::Held => self.memory.held.replace(rows),
+        };
+    }
+
+    fn published(&self, list: Published) -> StatusRows {
+        self.pause(1);
+        match list {
+            Published::Status => self.memory.status.borrow().clone(),
+            Published::Held => self.memory.held.borrow().clone(),
+        }
+    }
+
+    fn take_abandoned(&self) -> Vec<Name> {
+        Vec::new()
+    }
+
+    fn wake_worker(&self) {}
+
+    fn wake_waiters(&self) {
+        self.pause(1);
+    }
+
+    fn await_worker(&self, timeout: Duration, is_over: &dyn Fn() -> bool) {
+        if !is_over() {
+            self.rest(timeout);
+        }
+    }
+
+    fn set_title(&self, _: &str) {}
+
+    fn random(&self) -> Result<u64, Fault> {
+        Ok(u64::from(self.cluster.serial()) << 32)
+    }
+}
+
+impl Settings for Process<'_> {
+    fn enabled(&self) -> bool {
+        true
+    }
+
+    fn filter(&self) -> Rc<Filter> {
+        thread_local!(static FILTER: Rc<Filter> = Rc::new(Filter::parse("a, b").expect("the list is sound")));
+        FILTER.with(Rc::clone)
+    }
+
+    fn refuses_divergence(&self) -> bool {
+        true
+    }
+
+    fn obstacle(&self) -> Option<Reason> {
+        None
+    }
+
+    fn server_syncs_slots(&self) -> bool {
+        false
+    }
+
+    fn wal_keep_limit(&self) -> Option<u64> {
+        self.node().config.keep_segments.map(|segments| segments * SEGMENT)
+    }
+
+    fn plugin_is_installed(&self, plugin: &Name) -> bool {
+        self.node().config.has_plugin && *plugin != HELD_PLUGIN
+    }
+
+    fn plugin_is_allowed(&self, _: &Name) -> bool {
+        true
+    }
+}
+
+impl Log for Process<'_> {
+    fn log(&self, line: LogLine) {
+        tell!(self.cluster, self.at, "LOG: {} {}", line.text, line.detail.unwrap_or_default());
+    }
+
+    fn report(&self, fault: &Fault) {
+        tell!(self.cluster, self.at, "WARNING: {fault}");
+    }
+}
+
+impl Failpoints for Process<'_> {
+    /// These mark the places at which the order of events matters most.
+    fn failpoint(&self, _: &str) -> Result<(), Fault> {
+        self.pause(10);
+        Ok(())
+    }
+
+    fn skips(&self, safeguard: &str) -> bool {
+        self.cluster.mistake == Some(safeguard)
+    }
+}

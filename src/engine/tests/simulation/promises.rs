@@ -1,0 +1,318 @@
+//! The promises, and the checks of each against what really happened.
+
+use std::fmt::Debug;
+use std::panic;
+use std::path::Path;
+
+use slotguard_engine::files;
+use slotguard_engine::shared::Phase;
+use slotguard_model::Lsn;
+use slotguard_model::reason::Reason;
+use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
+use slotguard_model::status::StatusRows;
+
+use crate::cluster::{Cluster, tell};
+use crate::consumers::snapshot_at;
+use crate::disk::MAPPINGS;
+use crate::node::{Mode, Node};
+use crate::story::describe_state;
+use crate::truth::Start;
+use crate::users::GUARDED;
+use crate::wal::{Content, mapping_name, widen};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Promise {
+    /// A state that is recorded, ready or read from is one that the slot had, at a position that its consumer
+    /// confirmed in this node's history.
+    NothingIsSkipped,
+    CatalogIsKept,
+    SnapshotIsThere,
+    /// So are the WAL and the mapping files.
+    WalIsThere,
+    /// A ready slot has its copy and its plugin, and works after a promotion and the checkpoint that follows.
+    ReadyDelivers,
+    /// No slot is invalid, or gone, whose WAL and catalog the node still had.
+    NothingIsDestroyed,
+    /// No client makes a recorded slot anew, or gets another slot in its place.
+    NameIsKept,
+    /// Once the causes are mended, every slot works, the anchor goes, and the standbys are ready.
+    HeldSlotsRecover,
+    PositionNeverMovesBack,
+    OnlyTheDivergedAreRefused,
+    /// A consumer gets nothing, such as a PREPARE, before the slot is recorded with its two_phase.
+    RecordComesFirst,
+    IdleStaysIdle,
+    OwnSlotsAreLeftAlone,
+    NoGapInWal,
+}
+
+/// What a history unwinds with when a promise is broken.
+#[derive(Debug)]
+pub struct Broken {
+    pub promise: Promise,
+    pub seen: String,
+}
+
+type Checked = Result<(), Broken>;
+
+impl Promise {
+    fn check<T: Debug>(self, holds: bool, seen: impl FnOnce() -> T) -> Checked {
+        if holds { Ok(()) } else { Err(Broken { promise: self, seen: format!("{:?}", seen()) }) }
+    }
+
+    pub fn require<T: Debug>(self, holds: bool, seen: impl FnOnce() -> T) {
+        insist("", self.check(holds, seen));
+    }
+}
+
+fn insist(place: &str, checked: Checked) {
+    if let Err(Broken { promise, seen }) = checked {
+        panic::resume_unwind(Box::new(Broken { promise, seen: format!("{place}{seen}") }));
+    }
+}
+
+/// Whether the positions of the two states can be compared.
+fn is_same_stream(one: &SlotState, other: &SlotState) -> bool {
+    let key = |state: &SlotState| (state.database, state.two_phase, state.two_phase_at);
+    key(one) == key(other) && one.is_usable() && other.is_usable()
+}
+
+impl Cluster {
+    fn is_confirmed(&self, node: &Node, state: &SlotState) -> bool {
+        let confirmation = (node.position(state.confirmed), state.two_phase_at);
+        self.facts(state).confirmations.contains(&confirmation)
+    }
+
+    /// Whether `state` is one that the slot has had in this node's history. Returns its restart point.
+    fn check_state(&self, node: &Node, state: &SlotState) -> Result<Start, Broken> {
+        let wanted = (node.position(state.restart), state.catalog_xmin);
+        let start =
+            self.facts(state).starts.iter().rfind(|start| (start.at, start.catalog_xmin) == wanted).copied();
+        let is_true = start.is_some() && self.is_confirmed(node, state);
+        Promise::NothingIsSkipped.check(is_true, || describe_state(state))?;
+        Ok(start.expect("it has just been checked"))
+    }
+
+    fn check_catalog(&self, node: &Node, state: &SlotState, end: Lsn) -> Checked {
+        let (removed, needed) = (node.wal.up_to(end).removed, node.wal.up_to(state.restart).next_xid);
+        let is_kept = removed < needed || self.facts(state).is_from_standby;
+        Promise::CatalogIsKept.check(is_kept, || (describe_state(state), removed))
+    }
+
+    /// Whether this node would deliver from `state` all that the consumer has not confirmed, and nothing else.
+    fn check_decoding(&self, node: &Node, state: &SlotState) -> Checked {
+        self.count("states checked");
+        let (start, seen) = (self.check_state(node, state)?, || describe_state(state));
+        Promise::WalIsThere.check(node.can_send_from(state.restart), seen)?;
+        self.check_catalog(node, state, node.end())?;
+        let snapshot = node.disk.read(&files::snapshot_path(state.restart)).ok();
+        Promise::SnapshotIsThere
+            .check(!start.needs_snapshot || snapshot == Some(snapshot_at(node, state.restart)), seen)?;
+        let mappings = node
+            .wal
+            .between(state.restart, node.end())
+            .iter()
+            .filter(|item| item.content == Content::Mapping);
+        let mut files =
+            mappings.map(|item| node.disk.read(&Path::new(MAPPINGS).join(mapping_name(item.start))));
+        Promise::WalIsThere
+            .check(files.all(|file| file.is_ok_and(|bytes| bytes == b"mapping")), || ("a mapping", seen()))
+    }
+
+    /// The primary has logged a record at `start`. A standby whose WAL ends there must be able to take over.
+    pub fn check_prefix(&self, at: usize, start: Lsn) {
+        let node = self.node(at);
+        let (before, prefix) = (node.wal.up_to(start), node.wal.whole());
+        let is_record = matches!(node.wal.at(start).map(|item| &item.content), Some(Content::Record(_)));
+        for recorded in prefix.recorded.values().filter(|recorded| recorded.entry.state.is_usable()) {
+            let (state, hold) = (&recorded.entry.state, recorded.entry.held.unwrap_or_default());
+            if hold.beyond.is_some() {
+                continue;
+            }
+            if is_record {
+                let checked = self.check_state(&node, state).and_then(|start| {
+                    // A held slot's snapshot is shipped if the primary has it.
+                    let is_needed = start.needs_snapshot && recorded.entry.held.is_none();
+                    let is_shipped = recorded.snapshot == Some(snapshot_at(&node, state.restart));
+                    Promise::SnapshotIsThere.check(is_shipped || !is_needed, || describe_state(state))
+                });
+                insist("in a record: ", checked);
+            }
+            if prefix.is_pinned && hold.unpinned.is_none() {
+                insist("in a record: ", self.check_catalog(&node, state, node.wal.end()));
+            }
+        }
+        for (name, old) in before.recorded.iter().filter(|_| is_record) {
+            let (old, new) = (&old.entry.state, prefix.recorded.get(name).map(|new| &new.entry.state));
+            let is_kept = new.is_some_and(|new| new.database == old.database);
+            let is_owed = self.owed(name) == Some(old.database);
+            Promise::NothingIsDestroyed
+                .require(is_kept || !is_owed, || ("no longer recorded", describe_state(old)));
+            new.into_iter().for_each(|new| self.check_move("in a record: ", &node, old, new));
+        }
+    }
+
+    fn check_move(&self, place: &str, node: &Node, old: &SlotState, new: &SlotState) {
+        // A position in WAL that a failover has undone must not be kept.
+        let is_back =
+            is_same_stream(old, new) && new.confirmed < old.confirmed && self.is_confirmed(node, old);
+        let holds = !is_back || self.facts(new).may_move_back;
+        insist(
+            place,
+            Promise::PositionNeverMovesBack.check(holds, || [describe_state(old), describe_state(new)]),
+        );
+    }
+
+    /// The engine changes a slot, or drops it.
+    pub fn check_edit(&self, at: usize, old: &Slot, new: Option<&Slot>) {
+        let mut node = self.node(at);
+        Promise::OwnSlotsAreLeftAlone.require(!node.place(old.index).is_users, || (old, new));
+        if let Some(new) = new.filter(|_| !old.state.is_anchor()) {
+            self.check_move("in an edit: ", &node, &old.state, &new.state);
+        }
+    }
+
+    pub fn check_status(&self, at: usize, status: &StatusRows) {
+        let node = self.node(at);
+        for row in status.rows.iter().filter(|row| row.guarded) {
+            let (name, state) = (row.state.name, &row.state);
+            let reason = row.reason.as_ref();
+            tell!(self, at, "status of {name}: {}", reason.map_or("ready".into(), Reason::detail));
+            if let Some(Reason::PositionBeyondFork { .. }) = reason {
+                let is_beyond = !self.is_confirmed(&node, state) || self.facts(state).has_overshot;
+                Promise::NothingIsDestroyed.require(is_beyond, || row);
+            }
+            if node.is_primary() {
+                let is_held = row.held && !row.is_catching_up();
+                let shown = &mut self.truth.borrow_mut().shown_held;
+                if is_held && shown.insert(name) {
+                    self.count("held slots");
+                }
+            } else if reason.is_none() {
+                self.count("ready slots");
+                insist("ready: ", self.check_decoding(&node, state));
+                let has_copy = node.find(&name).is_some_and(|copy| copy.state == *state);
+                let is_recorded = node
+                    .prefix()
+                    .recorded
+                    .get(&name)
+                    .is_some_and(|it| it.entry.state.database == state.database);
+                let is_allowed = state.restart >= node.oldest_allowed() && state.confirmed <= node.end();
+                Promise::ReadyDelivers
+                    .require(has_copy && is_recorded && is_allowed && node.config.has_plugin, || row);
+            }
+        }
+        if node.is_primary() {
+            self.truth.borrow_mut().shown_held.retain(|name| status.get(name).is_some_and(|row| row.held));
+        }
+    }
+
+    /// Whether a consumer comes to a server that runs without the library. Only a slot that was held is promised never
+    /// to give a wrong stream there, so any other is read only if all is well with it.
+    pub fn may_read_unguarded(&self, node: &Node, state: &SlotState) -> bool {
+        let is_owed = self.owed(&state.name).is_none_or(|owed| owed == state.database);
+        let checked =
+            Promise::NameIsKept.check(is_owed, || state).and_then(|()| self.check_decoding(node, state));
+        let is_sound = checked.is_ok();
+        // Missing WAL is an error, and no wrong stream.
+        if self.truth.borrow().shown_held.contains(&state.name) && node.can_send_from(state.restart) {
+            insist("held, and without the library: ", checked);
+        }
+        is_sound && node.has(self.facts(state).read)
+    }
+
+    /// The gate has let a consumer in, and the server decodes from `slot`.
+    pub fn check_admission(&self, at: usize, slot: &Slot) {
+        let (mut node, state) = (self.node(at), &slot.state);
+        let facts = self.facts(state).clone();
+        if !GUARDED.contains(&state.name) || !node.is_primary() {
+            let is_own = node.is_primary()
+                || node.place(slot.index).is_users
+                || !self.is_recorded_anywhere(&node, state);
+            return Promise::NothingIsSkipped.require(is_own, || ("a copy is read on a standby", state));
+        }
+        self.count("consumers let in");
+        let owed = self.owed(&state.name);
+        Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
+        Promise::OnlyTheDivergedAreRefused.require(node.has(facts.read), || ("let in", facts.read));
+        insist("let in: ", self.check_decoding(&node, state));
+        let recorded = node.prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
+        if let Some(recorded) = recorded.filter(|_| !node.place(slot.index).has_served) {
+            self.check_move("let in: ", &node, &recorded, state);
+        }
+        node.place(slot.index).has_served = true;
+    }
+
+    fn is_recorded_anywhere(&self, node: &Node, state: &SlotState) -> bool {
+        node.prefix().recorded.values().any(|recorded| recorded.entry.state.database == state.database)
+    }
+
+    /// The gate has refused a consumer for its position. Its operator may then start it afresh.
+    pub fn check_divergence(&self, at: usize, state: &SlotState) {
+        let (node, mut facts) = (self.node(at), self.facts(state));
+        self.count("diverged consumers refused");
+        // With no barrier, a standby may have WAL that the consumer has read, but not the record which says that the
+        // consumer has passed the last fork.
+        let lacks_record = facts.awaited_record.is_some_and(|record| !node.has(record));
+        let is_right = !node.has(facts.read) || facts.may_be_refused || lacks_record;
+        Promise::OnlyTheDivergedAreRefused.require(is_right, || ("refused", facts.read));
+        if self.once_in(3) {
+            facts.read = node.position(state.restart);
+        }
+    }
+
+    /// A walsender is about to send from the slot.
+    pub fn check_recorded(&self, at: usize, state: &SlotState) {
+        let recorded = self.node(at).prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
+        let is_recorded = recorded.is_some_and(|recorded| is_same_stream(&recorded, state));
+        Promise::RecordComesFirst
+            .require(is_recorded || !GUARDED.contains(&state.name), || (state, recorded));
+    }
+
+    /// Checks each slot that is invalid on the primary, and that slotguard has finished with.
+    pub fn check_losses(&self) {
+        let Some(node) = self.primary().map(|at| self.node(at)) else { return };
+        let memory = &node.run.memory;
+        for slot in node.all().filter(|slot| !slot.state.is_valid() && GUARDED.contains(&slot.name())) {
+            let is_final = match memory.shared.takeover.phase() {
+                Phase::Reading => false,
+                Phase::Holding => memory.held.borrow().get(&slot.name()).is_none(),
+                Phase::Done => true,
+            };
+            if is_final && slot.state.plugin != HELD_PLUGIN && !self.facts(&slot.state).is_lost {
+                Promise::NothingIsDestroyed.require(self.is_beyond_repair(&node, &slot.state), || slot.state);
+                self.facts(&slot.state).is_lost = true;
+                self.count("slots beyond repair");
+            }
+        }
+    }
+
+    fn is_beyond_repair(&self, node: &Node, invalid: &SlotState) -> bool {
+        let items = node.wal.between(Lsn::NONE, Lsn::MAX);
+        let entries = items.iter().rev().filter_map(|item| item.after.recorded.get(&invalid.name));
+        let mut states =
+            entries.map(|recorded| recorded.entry.state).filter(|state| state.database == invalid.database);
+        let facts = self.facts(invalid);
+        let (restart, catalog_xmin) = match states.find(|state| state.is_valid()) {
+            // No record has said where the slot starts.
+            Some(state) if state.is_creating() => return true,
+            Some(state) => (state.restart, state.catalog_xmin),
+            None => (facts.starts[0].at.lsn, facts.starts[0].catalog_xmin),
+        };
+        // A rewrite does not say what it removes, so one that no pin is known to have held back counts as damage.
+        let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| {
+            let recorded = item
+                .after
+                .recorded
+                .get(&invalid.name)
+                .filter(|it| it.entry.state.database == invalid.database);
+            let is_held = item.after.is_pin_known && recorded.is_some_and(|it| it.entry.unpinned().is_none());
+            matches!(item.content, Content::Rewrite(_)) && !is_held
+        });
+        let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);
+        is_pruned
+            || is_rewritten
+            || !node.has_wal_from(restart)
+            || (facts.is_from_standby && node.mode != Mode::Stopped)
+    }
+}

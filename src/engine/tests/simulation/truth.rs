@@ -1,0 +1,167 @@
+//! What really happened to each slot. Every slot that is ever made has a `database` of its own, so the checks know
+//! which slot a state is of without relying on slotguard's ids.
+
+use std::cell::RefMut;
+use std::collections::{BTreeMap, BTreeSet};
+
+use slotguard_engine::shared::Phase;
+use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::{Lsn, Name, Xid};
+
+use crate::cluster::Cluster;
+use crate::node::Node;
+use crate::promises::Promise;
+use crate::users::GUARDED;
+use crate::wal::Position;
+
+/// A restart point that a slot has had.
+#[derive(Clone, Copy, Debug)]
+pub struct Start {
+    pub at: Position,
+    pub catalog_xmin: Xid,
+    /// The first restart point of a slot needs no file.
+    pub needs_snapshot: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Facts {
+    pub starts: Vec<Start>,
+    /// Each position that it has had, with its two_phase_at then.
+    pub confirmations: Vec<(Position, Lsn)>,
+    /// How far its consumer has read.
+    pub read: Position,
+    /// The end of the record that its consumer last waited for.
+    pub awaited_record: Option<Position>,
+    /// A user has dropped it on a primary, so no node owes it any more.
+    pub is_dropped: bool,
+    /// It has been invalidated on a primary, with good cause.
+    pub is_lost: bool,
+    /// It was made on a standby, and the primary of that time kept no catalog and wrote no mapping files for it.
+    pub is_from_standby: bool,
+    /// Its consumer has confirmed a position beyond the WAL.
+    pub has_overshot: bool,
+    /// Promise 3 cannot be kept for it. Each place that sets this says why.
+    pub may_move_back: bool,
+    /// Its consumer may be refused though it has not diverged. Each place that sets this says why.
+    pub may_be_refused: bool,
+}
+
+#[derive(Default)]
+pub struct Truth {
+    slots: BTreeMap<u32, Facts>,
+    /// The slots that the primary must have or hold, each by its database.
+    pub owed: BTreeMap<Name, u32>,
+    /// The slots that `status` has shown as held on the primary, and that it has not let go since.
+    pub shown_held: BTreeSet<Name>,
+}
+
+impl Cluster {
+    pub fn facts(&self, state: &SlotState) -> RefMut<'_, Facts> {
+        self.facts_of(state.database)
+    }
+
+    pub fn facts_of(&self, database: u32) -> RefMut<'_, Facts> {
+        RefMut::map(self.truth.borrow_mut(), |truth| truth.slots.entry(database).or_default())
+    }
+
+    pub fn owed(&self, name: &Name) -> Option<u32> {
+        self.truth.borrow().owed.get(name).copied()
+    }
+
+    pub fn note_creation(&self, at: usize, state: &SlotState, is_on_standby: bool) {
+        self.facts(state).is_from_standby = is_on_standby;
+        self.note_restart(&self.node(at), state, false);
+    }
+
+    pub fn note_copy(&self, source: &SlotState, copy: &SlotState) {
+        let Facts { starts, is_from_standby, .. } = self.facts(source).clone();
+        *self.facts(copy) = Facts { starts, is_from_standby, ..Facts::default() };
+    }
+
+    pub fn note_created(&self, node: &Node, state: &SlotState) {
+        self.note_confirmation(node, state);
+        self.facts(state).read = node.position(state.confirmed);
+        if node.is_primary() && GUARDED.contains(&state.name) {
+            let earlier = self.truth.borrow_mut().owed.insert(state.name, state.database);
+            // Nothing can stop this without the library, nor when the creation began on a standby.
+            let is_excused = !node.config.has_library || self.facts(state).is_from_standby;
+            Promise::NameIsKept.require(earlier.is_none() || is_excused, || (state, earlier));
+            earlier.into_iter().for_each(|earlier| self.facts_of(earlier).is_dropped = true);
+        }
+    }
+
+    pub fn note_drop(&self, node: &Node, state: &SlotState) {
+        if node.is_primary() {
+            self.facts(state).is_dropped = true;
+            let mut truth = self.truth.borrow_mut();
+            truth.owed.retain(|_, database| *database != state.database);
+            truth.shown_held.remove(&state.name);
+        }
+    }
+
+    pub fn note_restart(&self, node: &Node, state: &SlotState, needs_snapshot: bool) {
+        let start =
+            Start { at: node.position(state.restart), catalog_xmin: state.catalog_xmin, needs_snapshot };
+        self.facts(state).starts.push(start);
+    }
+
+    pub fn note_confirmation(&self, node: &Node, state: &SlotState) {
+        self.facts(state).confirmations.push((node.position(state.confirmed), state.two_phase_at));
+    }
+
+    /// The switch makes the slot's position no better and no worse than it was.
+    pub fn note_two_phase(&self, before: &SlotState, after: &SlotState) {
+        let confirmations = &mut self.facts(before).confirmations;
+        let same = confirmations.iter().filter(|(position, _)| position.lsn == before.confirmed);
+        let switched: Vec<_> = same.map(|&(position, _)| (position, after.two_phase_at)).collect();
+        confirmations.extend(switched);
+    }
+
+    /// The server invalidates a slot for its WAL. That is final unless slotguard still looks after the slot.
+    pub fn note_invalidation(&self, node: &Node, slot: &Slot) {
+        let memory = &node.run.memory;
+        let is_held = match memory.shared.takeover.phase() {
+            Phase::Reading => node.config.has_library,
+            Phase::Holding => memory.held.borrow().get(&slot.name()).is_some(),
+            Phase::Done => false,
+        };
+        self.facts(&slot.state).is_lost |= node.is_primary() && !is_held;
+    }
+
+    /// The node has been started or promoted.
+    pub fn note_start(&self, at: usize) {
+        let node = self.node(at);
+        if node.is_primary() && !node.config.has_library {
+            for slot in node.all() {
+                let mut facts = self.facts(&slot.state);
+                // Nobody brings the slots up to their records, or notes that a consumer has passed the fork.
+                (facts.may_move_back, facts.may_be_refused) = (true, true);
+            }
+        }
+    }
+
+    /// Works out which slots the node owes, now that its recovery has ended.
+    pub fn note_failover(&self, at: usize) {
+        let mut node = self.node(at);
+        let prefix = node.wal.whole().clone();
+        let mut owed = BTreeMap::new();
+        if self.leader.get() == at {
+            owed = std::mem::take(&mut self.truth.borrow_mut().owed);
+            // A recovery target cannot undo a former primary's own WAL, so it has all that it had.
+        } else {
+            self.truth.borrow_mut().shown_held.clear();
+            for (name, recorded) in prefix.recorded.iter() {
+                let state = &recorded.entry.state;
+                // A node need not know of a slot whose records all lie before its last restartpoint.
+                let has_copy = node.find(name).is_some_and(|slot| slot.state.database == state.database);
+                if (prefix.whole_at >= node.run.redo || has_copy) && !self.facts(state).is_dropped {
+                    owed.insert(*name, state.database);
+                }
+            }
+        }
+        for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
+            slot.is_users &= !GUARDED.contains(&slot.now.name());
+        }
+        self.truth.borrow_mut().owed = owed;
+    }
+}

@@ -1,0 +1,158 @@
+//! What users and vacuum do to a node.
+
+use std::path::Path;
+use std::rc::Rc;
+
+use slotguard_engine::{ask, gate, slots};
+use slotguard_model::slot::{PIN, Persistency, Slot, SlotState};
+use slotguard_model::{Lsn, Name};
+
+use crate::cluster::{Cluster, tell};
+use crate::disk::MAPPINGS;
+use crate::process::Process;
+use crate::story::describe;
+use crate::wal::{Content, mapping_name, narrow};
+
+pub const GUARDED: [Name; 2] = [Name::truncated(b"a"), Name::truncated(b"b")];
+pub const UNGUARDED: Name = Name::truncated(b"unguarded");
+pub const PLUGIN: Name = Name::truncated(b"pgoutput");
+
+impl Cluster {
+    pub fn begin_vacuum(&self, at: usize) {
+        let mut node = self.node(at);
+        let horizon = node.run.required_xmin.unwrap_or(u64::MAX).min(node.prefix().next_xid);
+        node.run.vacuum.get_or_insert(Rc::new(horizon));
+    }
+
+    /// A vacuum goes by the horizon that was in force when it began.
+    pub fn end_vacuum(&self, at: usize, is_full: bool) -> Option<()> {
+        let horizon = *self.node(at).run.vacuum.take()?;
+        let removable = self.node(at).wal.newest_removable(horizon);
+        if !is_full {
+            let newest = self.node(at).prefix().next_xid.saturating_sub(1);
+            let table = (self.once_in(3) && narrow(newest).0 > 2).then_some(Content::PruneTable(newest));
+            removable
+                .map(Content::PruneCatalog)
+                .into_iter()
+                .chain(table)
+                .for_each(|content| self.log(at, content));
+            return Some(());
+        }
+        self.log(at, Content::Rewrite(removable.unwrap_or(0)));
+        let mut node = self.node(at);
+        if node.run.required_xmin.is_some() {
+            let path = Path::new(MAPPINGS).join(mapping_name(node.wal.end()));
+            node.disk.put(&path, b"mapping");
+            drop(node);
+            self.log(at, Content::Mapping);
+        }
+        Some(())
+    }
+
+    /// Runs a command that makes or drops a slot, after the waits that slotguard puts before it.
+    fn slot_command(&self, at: usize, command: impl FnOnce(&Process<'_>) -> Option<()>) -> Option<()> {
+        let node = self.node(at);
+        let has_library = Some(node.config.has_library).filter(|_| node.is_open() && !node.is_locked())?;
+        drop(node);
+        self.session(at, |world| {
+            if has_library {
+                gate::await_takeover(world);
+                gate::await_drops(world);
+            }
+            command(world)?;
+            ask::hurry(world);
+            Some(())
+        })
+    }
+
+    /// Makes a logical slot, at the position of `source` if there is one. Each has a database of its own, by which the
+    /// checks know it.
+    pub fn create(&self, at: usize, name: Name, source: Option<Name>) -> Option<()> {
+        self.slot_command(at, |world| {
+            let mut node = world.node();
+            let is_on_standby = !node.is_primary();
+            if !node.config.has_plugin || (is_on_standby && (self.major == 15 || source.is_some())) {
+                return None;
+            }
+            let next_xid = node.prefix().next_xid;
+            let mut state = SlotState {
+                name,
+                database: self.serial(),
+                plugin: PLUGIN,
+                restart: node.end(),
+                catalog_xmin: narrow(node.run.required_xmin.unwrap_or(next_xid).min(next_xid)),
+                ..SlotState::default()
+            };
+            let slot = node.add_slot(state, world.pid)?;
+            node.recompute();
+            let has_library = node.config.has_library;
+            drop(node);
+            tell!(self, at, "a user begins to make {}", describe(&slot));
+            self.note_creation(at, &state, is_on_standby);
+            if !is_on_standby {
+                self.log(at, Content::RunningXacts);
+            }
+            if has_library && let Err(refusal) = gate::check_slot(world, &slots::with_tag(world, slot)) {
+                tell!(self, at, "the creation is refused: {refusal:?}");
+                self.count("creations refused");
+                return None;
+            }
+            world.pause(20);
+            let mut node = world.node();
+            state.confirmed = node.end();
+            if let Some(source) = source {
+                // Only a slot that is being read is copied. What the gate knows of any other would have to go with it.
+                let is_read =
+                    node.run.connections.get(&source).is_some_and(|connection| connection.is_past_fork());
+                let source =
+                    node.find(&source).filter(|source| is_read && source.state.confirmed <= node.end())?;
+                state = SlotState { name, database: state.database, ..source.state };
+                self.note_copy(&source.state, &state);
+            }
+            let persistency = Persistency::Persistent;
+            let slot = Slot { state, persistency, effective_catalog_xmin: state.catalog_xmin, ..slot };
+            node.place(slot.index).now = slot;
+            node.place(slot.index).is_users = is_on_standby || name == UNGUARDED;
+            node.save_slot(slot.index);
+            node.recompute();
+            tell!(self, at, "a user has made {}", describe(&slot));
+            self.note_created(&node, &state);
+            Some(())
+        })
+    }
+
+    /// A standby's user takes a name for a physical slot.
+    pub fn create_physical(&self, at: usize, name: Name) -> Option<()> {
+        self.slot_command(at, |world| {
+            let mut node = Some(world.node()).filter(|node| !node.is_primary())?;
+            let state = SlotState { name, restart: Lsn::NONE, ..SlotState::default() };
+            let index = node.add_slot(state, world.pid)?.index;
+            tell!(self, at, "a user makes the physical slot {name}");
+            (node.place(index).now.persistency, node.place(index).is_users) = (Persistency::Persistent, true);
+            node.save_slot(index);
+            Some(())
+        })
+    }
+
+    pub fn drop_slot(&self, at: usize, name: Name) -> Option<()> {
+        self.disconnect(at, name);
+        self.slot_command(at, |world| {
+            let mut node = world.node();
+            let slot = node.find(&name).filter(|slot| slot.active_pid.is_none())?;
+            tell!(self, at, "a user drops {}", describe(&slot));
+            self.note_drop(&node, &slot.state);
+            node.remove_slot(slot.index);
+            Some(())
+        })
+    }
+
+    /// Somebody tidies up on a primary that runs without the library.
+    pub fn drop_pin(&self, at: usize) -> Option<()> {
+        let pin = Some(self.node(at)).filter(|node| !node.config.has_library)?.find(&PIN)?;
+        tell!(self, at, "a user drops the pin");
+        self.count("pins lost");
+        self.node(at).remove_slot(pin.index);
+        self.log_with(at, Content::Commit, |prefix| prefix.is_pinned = false);
+        Some(())
+    }
+}

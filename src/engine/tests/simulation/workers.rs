@@ -1,0 +1,87 @@
+//! The life of each node's background worker.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use slotguard_engine::ask::Ticket;
+use slotguard_model::status::StatusRows;
+
+use crate::cluster::{Cluster, tell};
+use crate::node::Mode;
+
+impl Cluster {
+    pub fn start_worker(&self, at: usize) {
+        let mut node = self.node(at);
+        if node.mode != Mode::Stopped
+            && node.config.has_library
+            && !node.is_worker_stuck
+            && node.run.worker_pid.is_none()
+        {
+            let pid = self.serial() as i32;
+            node.run.pids.insert(pid);
+            node.run.memory.shared.worker.pid.store(pid, SeqCst);
+            (node.run.worker_pid, node.run.worker) = (Some(pid), Some(Box::default()));
+        }
+    }
+
+    pub fn kill_worker(&self, at: usize) {
+        let mut node = self.node(at);
+        if let Some(pid) = node.run.worker_pid {
+            tell!(self, at, "THE WORKER DIES");
+            node.end_process(pid);
+        }
+    }
+
+    /// The worker is told to exit, and has its last pass unless it hangs.
+    pub fn stop_worker(&self, at: usize) -> Option<()> {
+        let mut node = self.node(at);
+        let (pid, worker) = (node.run.worker_pid?, node.run.worker.take().filter(|_| !node.is_worker_stuck));
+        drop(node);
+        worker.and_then(|mut worker| self.run(at, pid, |world| worker.finish(world)));
+        self.node(at).end_process(pid);
+        Some(())
+    }
+
+    /// One pass of the worker, which is started if need be. Returns how long it means to sleep, or None if it cannot
+    /// run now or does not live to the end of the pass.
+    pub fn work(&self, at: usize) -> Option<Duration> {
+        self.start_worker(at);
+        let mut node = self.node(at);
+        if node.is_worker_stuck || node.is_locked() {
+            return None;
+        }
+        let (pid, mut worker) = (node.run.worker_pid?, node.run.worker.take()?);
+        let reloaded = std::mem::take(&mut node.run.has_reloaded);
+        drop(node);
+        let pause = self.run(at, pid, |world| worker.pass(world, reloaded))?;
+        self.node(at).run.worker = Some(worker);
+        Some(pause)
+    }
+
+    /// The worker runs until it has nothing to do at once, or has had `passes`.
+    pub fn work_on(&self, at: usize, passes: usize) -> Option<()> {
+        for _ in 0..passes {
+            let pause = self.work(at)?;
+            self.wait(pause);
+            if pause > Duration::from_millis(20) {
+                break;
+            }
+        }
+        Some(())
+    }
+
+    /// Reads the `status` view with nothing else going on, and checks what it says.
+    pub fn status(&self, at: usize) -> Option<StatusRows> {
+        let node = self.node(at);
+        if !node.is_open() || !node.config.has_library || node.run.is_replaying {
+            return None;
+        }
+        drop(node);
+        let status = self.calmly(|| {
+            self.start_worker(at);
+            self.session(at, |world| Ticket::draw(world).status(world))
+        })?;
+        self.check_status(at, &status);
+        Some(status)
+    }
+}
