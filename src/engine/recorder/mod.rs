@@ -182,6 +182,10 @@ impl Recorder {
         let protection = match pin {
             _ if !world.enabled() => Protection::Off,
             None if needs_pin => Protection::Unpinned,
+            // Unlike the pin, the anchor holds WAL, so a checkpoint may invalidate it.
+            Some(ref pin) if needs_pin && pin.is_stand_in() && world.wal_keep_limit().is_some() => {
+                Protection::Unpinned
+            }
             _ => Protection::Pinned,
         };
         if self.whole.is_none_or(|(_, promised)| promised != protection) {
