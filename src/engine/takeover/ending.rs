@@ -101,6 +101,10 @@ impl Ending {
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
     }
 
+    fn unpinned_since(&self, from: Lsn) -> Unpinned {
+        Unpinned { from, until: self.latest_at.map(|at| at.max(from)) }
+    }
+
     fn hold(&self, state: &SlotState, earlier: Option<Hold>, unpinned: Option<Unpinned>) -> Option<Hold> {
         let end = self.fork.map(|fork| fork.lsn).into_iter().chain(self.at).min();
         let earlier = earlier.unwrap_or_default();
@@ -137,12 +141,15 @@ impl Ending {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
             (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
-            (_, _, Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            (_, Some(_), Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
+            (_, None, Some(entry)) => {
+                self.as_it_is(world, local, entry, Some(self.unpinned_since(entry.state.confirmed)))
+            }
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
             (_, None, None) if local.is_recorded() || local.tagged == Tagged::Damaged => {
-                let from = local.state().confirmed;
-                self.unrecorded(world, local, Some(Unpinned { from, until: self.at.map(|at| at.max(from)) }))
+                self.unrecorded(world, local, Some(self.unpinned_since(local.state().confirmed)))
             }
             // A user's slot that has streamed on this standby may stream on past the fork. Any other position beyond
             // the fork means something else on this timeline, and the server would skip up to it.
