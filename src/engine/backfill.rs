@@ -15,8 +15,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use slotguard_model::reason::Reason;
+use slotguard_model::record::Record;
 use slotguard_model::slot::HELD_PLUGIN;
-use slotguard_model::wal::{CatalogEvent, Mapping};
+use slotguard_model::wal::{CatalogEvent, Mapping, PrimaryEvent};
 use slotguard_model::{Lsn, Moment};
 
 use crate::anchor::Anchor;
@@ -140,7 +141,7 @@ impl Backfill {
         self.plan_scans(world, &here);
         let is_scanning = !self.scans.is_empty();
         for mut scan in std::mem::take(&mut self.scans) {
-            match scan.read_on(world) {
+            match scan.read_on(world, &here) {
                 Ok(()) if scan.position >= scan.until && !world.skips("scan_end") => {
                     anchor.kept_from = anchor.kept_from.min(scan.from)
                 }
@@ -271,13 +272,17 @@ fn remove_segments_before(world: &dyn World, end: Lsn, damaged: Lsn) -> Result<(
 }
 
 impl Scan {
-    fn read_on(&mut self, world: &dyn World) -> Result<(), Stop> {
+    fn read_on(&mut self, world: &dyn World, wanted: &[Lsn]) -> Result<(), Stop> {
         let mut failed = None;
         let read = read_for_a_slice(world, self.position, self.until, |item| {
-            if let Some(CatalogEvent::Mapping(mapping)) = &item.catalog
-                && mapping.lsn >= self.from
-                && let Err(fault) = write_mapping(world, mapping)
-            {
+            let written = match (&item.catalog, item.primary) {
+                (Some(CatalogEvent::Mapping(mapping)), _) if mapping.lsn >= self.from => {
+                    write_mapping(world, mapping)
+                }
+                (_, Some(PrimaryEvent::Record(payload))) => write_snapshots(world, payload, wanted),
+                _ => Ok(()),
+            };
+            if let Err(fault) = written {
                 failed = Some(Stop::Writing(fault));
                 return ControlFlow::Break(());
             }
@@ -286,6 +291,19 @@ impl Scan {
         });
         failed.map_or(read.map_err(Stop::Reading), Err)
     }
+}
+
+/// Writes the snapshots that a record carries for the restart points in `wanted`. A node that has lost its WAL may have
+/// lost them with it, and once it is the primary nobody will ship them again.
+fn write_snapshots(world: &dyn World, payload: &[u8], wanted: &[Lsn]) -> Result<(), Fault> {
+    let carried = Record::decode(payload).map(|record| record.snapshots).unwrap_or_default();
+    for snapshot in carried.iter().filter(|snapshot| wanted.contains(&snapshot.lsn)) {
+        let path = files::snapshot_path(snapshot.lsn);
+        if !world.file_exists(&path).unwrap_or(false) {
+            files::replace("snapshot", world, &path, &snapshot.bytes)?;
+        }
+    }
+    Ok(())
 }
 
 /// Writes what replay of the record wrote, but truncates nothing: later pieces may be there.
