@@ -62,6 +62,15 @@ impl Cluster {
         self.finish_checkpoint(at);
     }
 
+    /// A checkpoint that has found no logical slot removes even the files of one that is made just then. That race is
+    /// the server's own, so no user's slot is made to run it.
+    pub fn finish_removing_files(&self, at: usize) {
+        let next = self.node(at).run.checkpoint.map(|checkpoint| checkpoint.next);
+        if let Some(Step::RemoveFiles(_)) = next {
+            self.step_checkpoint(at);
+        }
+    }
+
     pub fn finish_checkpoint(&self, at: usize) {
         while self.node(at).run.checkpoint.is_some() {
             self.step_checkpoint(at);
@@ -134,6 +143,7 @@ impl Cluster {
                 let mut node = self.node(at);
                 if let Some(&removed) = node.segments.range(..oldest).next_back() {
                     tell!(self, at, "the checkpoint removes the WAL before {}", Lsn(oldest * SEGMENT));
+                    self.note_removal(&node);
                     node.run.last_removed = node.run.last_removed.max(removed);
                     node.segments.retain(|&segment| segment >= oldest);
                 }

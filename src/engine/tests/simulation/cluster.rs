@@ -178,10 +178,16 @@ impl Cluster {
     /// Appends to the primary's WAL, and checks the prefix that this makes.
     pub fn log_with(&self, node: usize, content: Content, change: impl FnOnce(&mut Prefix)) {
         let start = self.node(node).wal.end();
-        if !matches!(content, Content::Record(_)) {
+        if let Content::Record(_) = content {
+            self.truth.borrow_mut().was_limited = self.node(node).config.keep_segments.is_some();
+        } else {
             tell!(self, node, "logs at {start}: {content:?}");
         }
-        self.node(node).wal.append(content, change);
+        let has_lost_pin = std::mem::take(&mut self.truth.borrow_mut().has_lost_pin);
+        self.node(node).wal.append(content, |prefix| {
+            prefix.is_pinned &= !has_lost_pin;
+            change(prefix);
+        });
         self.node(node).open_segments(start);
         self.check_prefix(node, start);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use slotguard_engine::shared::Phase;
 use slotguard_model::reason::Reason;
-use slotguard_model::slot::ANCHOR;
+use slotguard_model::slot::{ANCHOR, SlotState};
 use slotguard_model::status::StatusRows;
 
 use crate::cluster::{Cluster, NODES, tell};
@@ -12,7 +12,7 @@ use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
 use crate::users::GUARDED;
-use crate::wal::Content;
+use crate::wal::{Content, Position};
 
 const ROUNDS: usize = 30;
 const ENOUGH_SLOTS: usize = 6;
@@ -125,14 +125,14 @@ impl Cluster {
         let (node, primary) = (self.node(at), self.node(primary));
         let usable =
             GUARDED.iter().filter_map(|name| primary.find(name)).filter(|slot| slot.state.is_usable());
-        let mut states = usable.map(|slot| (slot.state, node.find(&slot.name()).map(|copy| copy.state)));
-        let differs = |(state, copy): &(_, Option<_>)| {
-            let key = |state: &slotguard_model::slot::SlotState| {
-                (state.database, state.restart, state.two_phase_at)
-            };
-            copy.as_ref().map(key) != Some(key(state))
+        let mut pairs = usable.map(|slot| (slot.state, node.find(&slot.name()).map(|copy| copy.state)));
+        // A former primary's copy can be ahead.
+        let is_current = |slot: &SlotState, copy: SlotState| {
+            (copy.database, copy.two_phase_at) == (slot.database, slot.two_phase_at)
+                && copy.restart >= slot.restart
         };
-        states.find(differs).map(|states| format!("a copy is not current: {states:?}"))
+        let behind = pairs.find(|(slot, copy)| !copy.is_some_and(|copy| is_current(slot, copy)));
+        behind.map(|pair| format!("a copy is not current: {pair:?}"))
     }
 
     fn check_survivors(&self, primary: usize) {
@@ -144,7 +144,7 @@ impl Cluster {
             if let Some(slot) = slot.filter(|slot| slot.state.is_logical() && slot.state.is_valid()) {
                 // A consumer that has diverged is started afresh.
                 let is_admitted = self.connect(primary, name, false) || {
-                    self.facts(&slot.state).read = self.node(primary).position(slot.state.restart);
+                    self.facts(&slot.state).read = Position::default();
                     self.connect(primary, name, false)
                 };
                 Promise::HeldSlotsRecover.require(is_admitted, || ("refused", slot));

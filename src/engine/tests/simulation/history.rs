@@ -10,7 +10,7 @@ use crate::node::{Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
 use crate::users::{GUARDED, UNGUARDED};
-use crate::wal::{Content, RECORD, segment_of};
+use crate::wal::{Content, Position, RECORD, segment_of};
 
 /// No more events than this are under way, one inside the other.
 const DEEPEST: usize = 3;
@@ -295,7 +295,7 @@ impl Cluster {
                 node.config.keep_segments.is_some() && segment_of(node.end()) > segment_of(received);
             drop(node);
             for row in status.rows.iter().filter(|row| row.guarded && row.reason.is_none() && !has_outgrown) {
-                self.facts(&row.state).read = self.node(at).position(row.state.confirmed);
+                self.facts(&row.state).read = Position::default();
                 Promise::ReadyDelivers.require(self.connect(at, row.state.name, false), || row);
                 self.count("ready slots promoted");
             }

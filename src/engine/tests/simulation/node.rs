@@ -65,6 +65,8 @@ pub struct ServerSlot {
     pub is_users: bool,
     /// A consumer has been let in since the server was started.
     pub has_served: bool,
+    /// slotguard has changed its position since then.
+    pub has_moved: bool,
 }
 
 /// What lasts for one run of the server.
@@ -210,8 +212,14 @@ impl Node {
             effective_catalog_xmin: state.catalog_xmin,
             xmin: Xid::NONE,
         };
-        self.slots[index] =
-            Some(ServerSlot { now, saved: None, is_dirty: false, is_users: false, has_served: false });
+        self.slots[index] = Some(ServerSlot {
+            now,
+            saved: None,
+            is_dirty: false,
+            is_users: false,
+            has_served: false,
+            has_moved: false,
+        });
         self.disk.make_folder(&files::slot_folder(&state.name));
         Some(now)
     }
@@ -276,7 +284,7 @@ impl Node {
             };
             slot.now =
                 Slot { state, active_pid: None, effective_catalog_xmin: state.catalog_xmin, ..slot.now };
-            (slot.is_dirty, slot.has_served) = (false, false);
+            (slot.is_dirty, slot.has_served, slot.has_moved) = (false, false, false);
         }
         if self.is_primary() {
             self.min_recovery = self.wal.end();

@@ -14,11 +14,11 @@ use slotguard_model::status::StatusRows;
 use crate::cluster::{Cluster, tell};
 use crate::consumers::snapshot_at;
 use crate::disk::MAPPINGS;
-use crate::node::{Mode, Node};
+use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
 use crate::users::GUARDED;
-use crate::wal::{Content, mapping_name, widen};
+use crate::wal::{Content, Position, mapping_name, widen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
@@ -156,7 +156,8 @@ impl Cluster {
         // A position in WAL that a failover has undone must not be kept.
         let is_back =
             is_same_stream(old, new) && new.confirmed < old.confirmed && self.is_confirmed(node, old);
-        let holds = !is_back || self.facts(new).may_move_back;
+        let facts = self.facts(new);
+        let holds = !is_back || facts.may_move_back || facts.has_lost_track;
         insist(
             place,
             Promise::PositionNeverMovesBack.check(holds, || [describe_state(old), describe_state(new)]),
@@ -167,7 +168,17 @@ impl Cluster {
     pub fn check_edit(&self, at: usize, old: &Slot, new: Option<&Slot>) {
         let mut node = self.node(at);
         Promise::OwnSlotsAreLeftAlone.require(!node.place(old.index).is_users, || (old, new));
-        if let Some(new) = new.filter(|_| !old.state.is_anchor()) {
+        let Some(new) = new else {
+            self.truth.borrow_mut().has_dropped_anchor |= old.state.is_anchor() && node.is_primary();
+            return;
+        };
+        // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
+        // back to its record until replay has caught up.
+        let is_beyond_fork =
+            node.prefix().history.0.get(1).is_some_and(|&(_, fork)| old.state.confirmed > fork);
+        let is_unsure = is_beyond_fork && !node.is_primary() && !node.place(old.index).has_moved;
+        node.place(old.index).has_moved |= new.state.confirmed != old.state.confirmed;
+        if !old.state.is_anchor() && !is_unsure {
             self.check_move("in an edit: ", &node, &old.state, &new.state);
         }
     }
@@ -234,7 +245,8 @@ impl Cluster {
         self.count("consumers let in");
         let owed = self.owed(&state.name);
         Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
-        Promise::OnlyTheDivergedAreRefused.require(node.has(facts.read), || ("let in", facts.read));
+        Promise::OnlyTheDivergedAreRefused
+            .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));
         insist("let in: ", self.check_decoding(&node, state));
         let recorded = node.prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         if let Some(recorded) = recorded.filter(|_| !node.place(slot.index).has_served) {
@@ -254,10 +266,10 @@ impl Cluster {
         // With no barrier, a standby may have WAL that the consumer has read, but not the record which says that the
         // consumer has passed the last fork.
         let lacks_record = facts.awaited_record.is_some_and(|record| !node.has(record));
-        let is_right = !node.has(facts.read) || facts.may_be_refused || lacks_record;
+        let is_right = !node.has(facts.read) || facts.may_be_refused || facts.has_lost_track || lacks_record;
         Promise::OnlyTheDivergedAreRefused.require(is_right, || ("refused", facts.read));
         if self.once_in(3) {
-            facts.read = node.position(state.restart);
+            facts.read = Position::default();
         }
     }
 
@@ -307,12 +319,9 @@ impl Cluster {
                 .get(&invalid.name)
                 .filter(|it| it.entry.state.database == invalid.database);
             let is_held = item.after.is_pin_known && recorded.is_some_and(|it| it.entry.unpinned().is_none());
-            matches!(item.content, Content::Rewrite(_)) && !is_held
+            matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);
-        is_pruned
-            || is_rewritten
-            || !node.has_wal_from(restart)
-            || (facts.is_from_standby && node.mode != Mode::Stopped)
+        is_pruned || is_rewritten || !node.has_wal_from(restart) || facts.is_from_standby
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use slotguard_engine::replay;
 use slotguard_engine::shared::Phase;
-use slotguard_model::slot::Invalidation;
+use slotguard_model::slot::{ANCHOR, Invalidation};
 use slotguard_model::{Lsn, Timeline};
 
 use crate::cluster::{Cluster, tell};
@@ -98,6 +98,9 @@ impl Cluster {
             }
             self.shutdown_checkpoint(at);
             self.node(at).mode = Mode::Primary;
+        }
+        if mode != Mode::Standby {
+            self.note_restart_as_primary(at);
         }
         self.note_start(at);
         Some(())
@@ -206,7 +209,9 @@ impl Cluster {
     /// The old primary is stopped, and `at` takes its place. It can be that same node.
     pub fn fail_over(&self, at: usize, ending: Ending) -> Option<()> {
         let old = self.leader.get();
-        if !self.can_follow(at) || self.node(at).run.is_replaying {
+        // With no anchor and no new timeline, a failover looks like a restart.
+        let is_disguised = ending == Ending::SignalRemoved && self.node(at).find(&ANCHOR).is_none();
+        if !self.can_follow(at) || self.node(at).run.is_replaying || is_disguised {
             return None;
         }
         tell!(self, at, "IS TO BE THE PRIMARY: {ending:?}");

@@ -5,7 +5,7 @@ use std::cell::RefMut;
 use std::collections::{BTreeMap, BTreeSet};
 
 use slotguard_engine::shared::Phase;
-use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::slot::{ANCHOR, PIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name, Xid};
 
 use crate::cluster::Cluster;
@@ -36,7 +36,7 @@ pub struct Facts {
     pub is_dropped: bool,
     /// It has been invalidated on a primary, with good cause.
     pub is_lost: bool,
-    /// It was made on a standby, and the primary of that time kept no catalog and wrote no mapping files for it.
+    /// It has been on a standby whose primary did not know of it, and so kept no catalog for it.
     pub is_from_standby: bool,
     /// Its consumer has confirmed a position beyond the WAL.
     pub has_overshot: bool,
@@ -44,6 +44,9 @@ pub struct Facts {
     pub may_move_back: bool,
     /// Its consumer may be refused though it has not diverged. Each place that sets this says why.
     pub may_be_refused: bool,
+    /// A primary has had it while slotguard could not read its records. Nobody then brings the slot up to them, or
+    /// keeps track of the fork, or knows that the pin was in place.
+    pub has_lost_track: bool,
 }
 
 #[derive(Default)]
@@ -53,6 +56,12 @@ pub struct Truth {
     pub owed: BTreeMap<Name, u32>,
     /// The slots that `status` has shown as held on the primary, and that it has not let go since.
     pub shown_held: BTreeSet<Name>,
+    /// The primary has dropped its anchor since the failover.
+    pub has_dropped_anchor: bool,
+    /// The primary had max_slot_wal_keep_size set when it last logged a record.
+    pub was_limited: bool,
+    /// Since that record the catalog has lost its hold, in a way that slotguard cannot prevent.
+    pub has_lost_pin: bool,
 }
 
 impl Cluster {
@@ -126,18 +135,58 @@ impl Cluster {
             Phase::Done => false,
         };
         self.facts(&slot.state).is_lost |= node.is_primary() && !is_held;
+        // The anchor stands in for the pin only where no limit is set. One can be set while the worker hangs.
+        let was_stand_in = slot.state.is_anchor() && !node.has_standby_signal && node.find(&PIN).is_none();
+        let mut truth = self.truth.borrow_mut();
+        truth.has_lost_pin |= was_stand_in && !truth.was_limited;
+    }
+
+    /// The node has been started, and has not been promoted since.
+    pub fn note_restart_as_primary(&self, at: usize) {
+        let node = self.node(at);
+        // If the worker never came to make an anchor or a state file, nothing shows that the node has been a standby.
+        let has_trace = node.find(&ANCHOR).is_some()
+            || !node.disk.list("pg_replslot").iter().all(|name| name.ends_with(".new"));
+        if !has_trace && !self.truth.borrow().has_dropped_anchor {
+            self.forget_missing(&node);
+        }
     }
 
     /// The node has been started or promoted.
     pub fn note_start(&self, at: usize) {
         let node = self.node(at);
         if node.is_primary() && !node.config.has_library {
-            for slot in node.all() {
-                let mut facts = self.facts(&slot.state);
-                // Nobody brings the slots up to their records, or notes that a consumer has passed the fork.
-                (facts.may_move_back, facts.may_be_refused) = (true, true);
-            }
+            self.lose_track(&node);
         }
+    }
+
+    fn lose_track(&self, node: &Node) {
+        let recorded = node.prefix().recorded.values().map(|recorded| recorded.entry.state);
+        node.all()
+            .map(|slot| slot.state)
+            .chain(recorded)
+            .for_each(|state| self.facts(&state).has_lost_track = true);
+    }
+
+    /// A primary's checkpoint removes WAL. Records go with it that the takeover has yet to read, or would read again after a
+    /// restart, if max_slot_wal_keep_size has invalidated the anchor or the worker never came to make one.
+    pub fn note_removal(&self, node: &Node) {
+        let shared = &node.run.memory.shared;
+        let is_unkept = node.find(&ANCHOR).map_or(
+            shared.replay.is_archive_recovery.get() && shared.takeover.phase() == Phase::Reading,
+            |anchor| !anchor.state.is_valid(),
+        );
+        if is_unkept && !node.has_standby_signal {
+            self.lose_track(node);
+            self.forget_missing(node);
+        }
+    }
+
+    fn forget_missing(&self, node: &Node) {
+        self.truth
+            .borrow_mut()
+            .owed
+            .retain(|name, owed| node.find(name).is_some_and(|slot| slot.state.database == *owed));
     }
 
     /// Works out which slots the node owes, now that its recovery has ended.
@@ -150,6 +199,15 @@ impl Cluster {
             // A recovery target cannot undo a former primary's own WAL, so it has all that it had.
         } else {
             self.truth.borrow_mut().shown_held.clear();
+            for slot in node.all() {
+                let mut recorded = node
+                    .wal
+                    .between(Lsn::NONE, Lsn::MAX)
+                    .iter()
+                    .filter_map(|item| item.after.recorded.get(&slot.name()));
+                let is_known = recorded.any(|recorded| recorded.entry.state.database == slot.state.database);
+                self.facts(&slot.state).is_from_standby |= !is_known;
+            }
             for (name, recorded) in prefix.recorded.iter() {
                 let state = &recorded.entry.state;
                 // A node need not know of a slot whose records all lie before its last restartpoint.
@@ -162,6 +220,7 @@ impl Cluster {
         for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
             slot.is_users &= !GUARDED.contains(&slot.now.name());
         }
-        self.truth.borrow_mut().owed = owed;
+        let mut truth = self.truth.borrow_mut();
+        (truth.owed, truth.has_dropped_anchor) = (owed, false);
     }
 }

@@ -69,6 +69,7 @@ impl Cluster {
     /// checks know it.
     pub fn create(&self, at: usize, name: Name, source: Option<Name>) -> Option<()> {
         self.slot_command(at, |world| {
+            self.finish_removing_files(at);
             let mut node = world.node();
             let is_on_standby = !node.is_primary();
             if !node.config.has_plugin || (is_on_standby && (self.major == 15 || source.is_some())) {
@@ -98,6 +99,7 @@ impl Cluster {
                 return None;
             }
             world.pause(20);
+            self.finish_removing_files(at);
             let mut node = world.node();
             state.confirmed = node.end();
             if let Some(source) = source {
@@ -152,7 +154,7 @@ impl Cluster {
         tell!(self, at, "a user drops the pin");
         self.count("pins lost");
         self.node(at).remove_slot(pin.index);
-        self.log_with(at, Content::Commit, |prefix| prefix.is_pinned = false);
+        self.truth.borrow_mut().has_lost_pin = true;
         Some(())
     }
 }

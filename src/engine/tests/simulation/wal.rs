@@ -40,10 +40,17 @@ pub fn mapping_name(lsn: Lsn) -> String {
 
 /// A place in the WAL that means the same on every node. A new era begins with each failover, whether or not that
 /// begins a timeline.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Position {
     pub lsn: Lsn,
     pub era: u32,
+}
+
+impl Default for Position {
+    /// Before every slot. A consumer that asks for this starts at its slot's position.
+    fn default() -> Position {
+        Position { lsn: Lsn(SEGMENT), era: 0 }
+    }
 }
 
 #[derive(Debug, PartialEq)]

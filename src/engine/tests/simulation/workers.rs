@@ -35,7 +35,10 @@ impl Cluster {
     /// The worker is told to exit, and has its last pass unless it hangs.
     pub fn stop_worker(&self, at: usize) -> Option<()> {
         let mut node = self.node(at);
-        let (pid, worker) = (node.run.worker_pid?, node.run.worker.take().filter(|_| !node.is_worker_stuck));
+        let (pid, worker) = (
+            node.run.worker_pid?,
+            node.run.worker.take().filter(|_| !node.is_worker_stuck && !node.is_locked()),
+        );
         drop(node);
         worker.and_then(|mut worker| self.run(at, pid, |world| worker.finish(world)));
         self.node(at).end_process(pid);
