@@ -149,7 +149,7 @@ impl Primary {
         if let Some(takeover) = &mut self.takeover {
             pause = takeover.pass(world, asked, reloaded);
             // A record written now would say that the slots which are not known yet are gone.
-            if !takeover.has_read() {
+            if !takeover.knows_every_slot() {
                 return Ok(pause);
             }
         }

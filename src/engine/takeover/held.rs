@@ -89,6 +89,11 @@ impl HeldSlot {
         }
     }
 
+    /// Whether a fault keeps the takeover from knowing what to tell the standbys of the slot.
+    pub fn is_unknown(&self) -> bool {
+        matches!(self.plan, Some(Plan::Undecided(_))) && self.recorded.is_none()
+    }
+
     /// Whether the recorder can log the slot as it is. Only its consumer has to wait, and only for a moment.
     pub fn is_recordable(&self) -> bool {
         matches!(self.plan, Some(Plan::Restore(_)))

@@ -106,8 +106,12 @@ impl Takeover {
         }
     }
 
-    /// Whether it is known which slots there are to be.
-    pub fn has_read(&self) -> bool {
+    /// Whether it is known which slots there are to be, and what to log of each.
+    pub fn knows_every_slot(&self) -> bool {
+        self.has_read() && !self.held.values().any(HeldSlot::is_unknown)
+    }
+
+    fn has_read(&self) -> bool {
         self.ending.is_some()
     }
 
