@@ -189,7 +189,7 @@ impl Ending {
             was_open && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
-            Plan::Retag(Box::new(Tag { kind, fork: None, ..tag }))
+            Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))
         };
         Some(match (&local.tagged, tag) {
             // pg_createsubscriber has made a new cluster of a standby.
@@ -198,7 +198,10 @@ impl Ending {
                 false => Plan::Retag(Box::new(Tag { mark: tag.mark, ..Tag::new(tag.id, world.system_id()) })),
             },
             (_, Some(tag))
-                if has_been_used && (tag.kind == TagKind::Copy || (self.promoted && tag.is_recorded())) =>
+                if self.inherits
+                    && has_been_used
+                    && tag.is_recorded()
+                    && !tag.is_recorded_on(world.timeline()) =>
             {
                 own(tag.clone())
             }
