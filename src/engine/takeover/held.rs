@@ -275,6 +275,10 @@ impl Progress {
         };
         let written = self.write(review, &target, local);
         *seen = written.as_ref().ok().copied().or(*seen);
+        // With no slot to hold its catalog, the search for damage never ends, so the lack of room is the real cause.
+        if let Err(full @ Reason::NoFreeSlot { .. }) = written {
+            return Err(full);
+        }
         usable?;
         let slot = written?;
         if entry.state.is_valid() {
