@@ -25,6 +25,7 @@ pub use self::review::has_conflicted;
 use crate::anchor::Anchor;
 use crate::backfill::Backfill;
 use crate::prerequisites::Prerequisites;
+use crate::recorder::pin;
 use crate::records::{Progress, RecordReader};
 use crate::slots::{self, SlotCache};
 use crate::timing::{MOMENT, TICK};
@@ -60,8 +61,8 @@ impl Follower {
     /// Goes on from the saved state, or starts at the last restartpoint.
     pub fn resume(world: &dyn World) -> Follower {
         let (anchor, loaded) = Anchor::load(world);
-        let records =
-            RecordReader::following(world, loaded.replayed, loaded.position.unwrap_or_else(|| world.redo()));
+        let from = loaded.position.or_else(|| pin::readable_unread(world)).unwrap_or_else(|| world.redo());
+        let records = RecordReader::following(world, loaded.replayed, from);
         let now = world.now();
         Follower {
             resumed_on: first_timeline(world, &records.replayed),

@@ -116,6 +116,13 @@ pub fn unread(world: &dyn World) -> Option<Lsn> {
     world.find_slot(&PIN).filter(Slot::is_pin)?.state.confirmed.get()
 }
 
+/// Where to begin to read those records. WAL older than every slot may be gone.
+pub fn readable_unread(world: &dyn World) -> Option<Lsn> {
+    let logical = world.slots().into_iter().filter(|slot| slot.state.is_logical());
+    let oldest = logical.filter_map(|slot| slot.state.needs_wal_from()).min();
+    Some(unread(world)?.max(oldest?)).filter(|&from| from < world.redo())
+}
+
 /// The slots have been brought up to those records, and have been logged again.
 pub fn forget_unread(world: &dyn World) {
     if let Some(pin) = world.find_slot(&PIN).filter(Slot::is_pin) {

@@ -81,7 +81,10 @@ impl Takeover {
         let promoted = replay.is_archive_recovery.get();
         let records = match loaded.position {
             position if promoted => {
-                let from = position.or(replay.first.get().get()).or(world.replayed());
+                let from = position
+                    .or_else(|| pin::readable_unread(world))
+                    .or(replay.first.get().get())
+                    .or(world.replayed());
                 RecordReader::following(world, loaded.replayed, from.unwrap_or_else(|| world.redo()))
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
