@@ -111,7 +111,10 @@ impl LoggedSlots {
             known += 1;
             last.owed_exact |= observed.active;
             let (old, new) = (last.entry, entry.state);
-            let same_start = old.id == entry.id
+            // A held slot may have been logged without its snapshot.
+            let was_let_go = old.held.is_some() && entry.held.is_none();
+            let same_start = !was_let_go
+                && old.id == entry.id
                 && old.state.restart == new.restart
                 && old.state.is_usable()
                 && new.is_usable();
