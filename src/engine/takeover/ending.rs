@@ -8,7 +8,7 @@ use slotguard_model::fork::Fork;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Entry, Hold, Unpinned};
 use slotguard_model::replayed::{ReplayedSlot, ReplayedSlots};
-use slotguard_model::slot::{HELD_PLUGIN, Persistency, SlotId, SlotState};
+use slotguard_model::slot::{HELD_PLUGIN, Invalidation, Persistency, SlotId, SlotState};
 use slotguard_model::tag::{Tag, TagKind, Tagged};
 use slotguard_model::{Lsn, Name, Timeline};
 
@@ -277,7 +277,7 @@ impl Ending {
         };
         let between = left.zip(self.at).filter(|(left, at)| left < at);
         if between.is_some() && world.skips("repeated_promotions") {
-            entry.state = entry.state.invalidated_by(slotguard_model::slot::Invalidation::WalRemoved);
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
         }
         let between = between.map(|(from, at)| Unpinned { from, until: Some(at) });
         with_own_snapshot(world, entry).map_or_else(Plan::Undecided, |entry| {
@@ -298,9 +298,13 @@ impl Ending {
         &self,
         world: &dyn World,
         local: &LocalSlot,
-        entry: Entry,
+        mut entry: Entry,
         unpinned: Option<Unpinned>,
     ) -> Plan {
+        // The slot has been held, and neither its tag nor any record says what it was.
+        if entry.state.plugin == HELD_PLUGIN {
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
+        }
         // A position beyond an earlier fork is one that this node has handed out itself.
         let beyond = self.at.filter(|&at| entry.state.confirmed > at);
         let earlier = entry.held.unwrap_or_default();
