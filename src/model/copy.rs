@@ -66,6 +66,8 @@ pub fn owner(local: &LocalSlot, replayed: &ReplayedSlots, server_sync: bool) -> 
                 match recorded {
                     _ if newest.timeline < timeline => false,
                     Some(_) if later_timeline => true,
+                    // Another node has taken over with no new timeline.
+                    Some(entry) if entry.fork.is_some_and(|fork| fork.lsn > since) => true,
                     Some(entry) if Some(entry.id) == local.tagged.id() => {
                         // The slot may have found its start between its last record and a crash.
                         !entry.state.is_creating()
