@@ -289,7 +289,8 @@ impl Wal for Process<'_> {
         let start = self.syncing("log a record").map_err(Fault::new)?.wal.end();
         assert!(self.node().is_primary(), "a record is logged during recovery");
         tell!(self.cluster, self.at, "slotguard logs at {start}: {}", describe_record(payload));
-        self.cluster.log(self.at, Content::Record(payload.to_vec()));
+        self.node().run.last_logger = Some(self.pid);
+self.cluster.log(self.at, Content::Record(payload.to_vec()));
         Ok((start, self.node().wal.end()))
     }
 

@@ -247,7 +247,8 @@ impl Cluster {
         Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
         Promise::OnlyTheDivergedAreRefused
             .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));
-        insist("let in: ", self.check_decoding(&node, state));
+        // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server then raises an error.
+if node.can_send_from(state.restart) || !facts.has_lost_track { insist("let in: ", self.check_decoding(&node, state)); }
         let recorded = node.prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         if let Some(recorded) = recorded.filter(|_| !node.place(slot.index).has_served) {
             self.check_move("let in: ", &node, &recorded, state);
@@ -312,13 +313,11 @@ impl Cluster {
             None => (facts.starts[0].at.lsn, facts.starts[0].catalog_xmin),
         };
         // A rewrite does not say what it removes, so one that no pin is known to have held back counts as damage.
-        let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| {
-            let recorded = item
-                .after
-                .recorded
-                .get(&invalid.name)
-                .filter(|it| it.entry.state.database == invalid.database);
-            let is_held = item.after.is_pin_known && recorded.is_some_and(|it| it.entry.unpinned().is_none());
+        // An entry has room for one stretch without a pin, so two are taken together with all that lies between.
+let mut was_unpinned = false;
+let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| { let recorded = item.after.recorded.get(&invalid.name).filter(|it| it.entry.state.database == invalid.database);
+was_unpinned |= recorded.is_some_and(|it| it.entry.unpinned().is_some());
+let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned;
             matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);

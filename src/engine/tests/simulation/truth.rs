@@ -5,7 +5,8 @@ use std::cell::RefMut;
 use std::collections::{BTreeMap, BTreeSet};
 
 use slotguard_engine::shared::Phase;
-use slotguard_model::slot::{ANCHOR, PIN, Slot, SlotState};
+use slotguard_model::reason::Reason;
+use slotguard_model::slot::{ANCHOR, HELD_PLUGIN, PIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name, Xid};
 
 use crate::cluster::Cluster;
@@ -102,8 +103,10 @@ impl Cluster {
     pub fn note_drop(&self, node: &Node, state: &SlotState) {
         if node.is_primary() {
             self.facts(state).is_dropped = true;
-            let mut truth = self.truth.borrow_mut();
-            truth.owed.retain(|_, database| *database != state.database);
+            // To drop an earlier slot's copy that has yet to be replaced is to drop the held slot of that name.
+let is_copy = node.run.memory.held.borrow().get(&state.name).is_some_and(|row| !matches!(row.reason, Some(Reason::NameClash { .. })));
+let mut truth = self.truth.borrow_mut();
+truth.owed.retain(|name, database| *database != state.database && !(is_copy && *name == state.name));
             truth.shown_held.remove(&state.name);
         }
     }
@@ -155,8 +158,9 @@ impl Cluster {
     /// The node has been started or promoted.
     pub fn note_start(&self, at: usize) {
         let node = self.node(at);
-        if node.is_primary() && !node.config.has_library {
-            self.lose_track(&node);
+        if node.is_primary() && !node.config.has_library { self.lose_track(&node);
+// The anchor's horizon is saved lazily, and only the library's replay puts it back.
+self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none();
         }
     }
 
@@ -206,7 +210,9 @@ impl Cluster {
                     .iter()
                     .filter_map(|item| item.after.recorded.get(&slot.name()));
                 let is_known = recorded.any(|recorded| recorded.entry.state.database == slot.state.database);
-                self.facts(&slot.state).is_from_standby |= !is_known;
+                // With neither the library nor an anchor, nothing will show later that the node has been a standby.
+let is_unnoticed = !node.config.has_library && node.find(&ANCHOR).is_none() && slot.state.plugin != HELD_PLUGIN;
+self.facts(&slot.state).is_from_standby |= !is_known || is_unnoticed;
             }
             for (name, recorded) in prefix.recorded.iter() {
                 let state = &recorded.entry.state;
@@ -217,7 +223,8 @@ impl Cluster {
                 }
             }
         }
-        for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
+        if node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) { self.lose_track(&node); }
+for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
             slot.is_users &= !GUARDED.contains(&slot.now.name());
         }
         let mut truth = self.truth.borrow_mut();
