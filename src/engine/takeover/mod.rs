@@ -88,6 +88,11 @@ impl Takeover {
                 RecordReader::following(world, loaded.replayed, from.unwrap_or_else(|| world.redo()))
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
+            // The checkpoint that has ended crash recovery is the fork, so the reader must get that far.
+            None if anchor::is_present(world) => {
+                let from = replay.first.get().get().unwrap_or_else(|| world.redo());
+                RecordReader::between(None, from, world.end_of_records())
+            }
             None => records_of_crash_recovery(world),
         };
         Takeover { reads_on: promoted, ..Takeover::new(world, records, Prerequisites::new(anchor)) }
