@@ -214,6 +214,8 @@ impl Ending {
             }
             // The recorder gives it a tag.
             (Tagged::Damaged | Tagged::Unreadable(_), _) if has_been_used => Plan::Leave,
+            // Only its tag can tell whether that record is of this slot.
+            (Tagged::Unreadable(problem), _) if recorded.is_some() => Plan::Undecided(Fault::new(problem)),
             _ if !self.inherits => Plan::Leave,
             (Tagged::Unreadable(problem), _) => Plan::Undecided(Fault::new(problem)),
             _ => return None,

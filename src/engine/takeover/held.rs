@@ -69,7 +69,9 @@ struct Progress {
 impl HeldSlot {
     pub fn new(world: &dyn World, ending: &Ending, name: Name, reason: Reason) -> HeldSlot {
         let held_at = ending.at.or(ending.replayed.newest().map(|newest| newest.end)).unwrap_or(Lsn::NONE);
-        let recorded = ending.inherited(world, &name).filter(|_| world.enabled());
+        let own =
+            || ending.replayed.get(&name).map(|own| Entry { held: Some(Default::default()), ..own.entry });
+        let recorded = ending.inherited(world, &name).or_else(own).filter(|_| world.enabled());
         HeldSlot {
             name,
             plan: None,
