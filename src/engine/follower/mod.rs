@@ -140,6 +140,12 @@ impl Follower {
     }
 
     fn apply(&mut self, world: &dyn World) -> Duration {
+        // An anchor that has been made since recovery ended holds no catalog, and a copy made now would vouch for rows
+        // that vacuum may have removed.
+        if !world.in_recovery() {
+            self.show_all(self.records.catching_up());
+            return Duration::ZERO;
+        }
         if let Err(fault) = world.failpoint("follower_apply").inspect_err(|fault| world.report(fault)) {
             self.show_all(fault.into());
             return TICK;
