@@ -122,6 +122,8 @@ pub fn check_taken_over(world: &dyn World, name: Name, is_recorded: bool) -> Res
 pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
     let name = local.slot.name();
     if local.state().is_creating() {
+        // A creation that begins on a standby may find its start beyond the fork.
+        world.per_slot()[local.slot.index].decoded_in_recovery.set(world.in_recovery().then_some(name));
         return check_creation(world, name);
     }
     if name == ANCHOR {
