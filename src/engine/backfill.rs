@@ -299,8 +299,9 @@ fn write_snapshots(world: &dyn World, payload: &[u8], wanted: &[Lsn]) -> Result<
     let carried = Record::decode(payload).map(|record| record.snapshots).unwrap_or_default();
     for snapshot in carried.iter().filter(|snapshot| wanted.contains(&snapshot.lsn)) {
         let path = files::snapshot_path(snapshot.lsn);
-        if !world.file_exists(&path).unwrap_or(false) {
-            files::replace("snapshot", world, &path, &snapshot.bytes)?;
+        match world.file_exists(&path) {
+            Ok(true) => files::sync_folder_of(world, &path)?,
+            _ => files::replace("snapshot", world, &path, &snapshot.bytes)?,
         }
     }
     Ok(())

@@ -22,6 +22,8 @@ pub struct Prerequisites {
     /// The restart points whose WAL has been found wanting since backfill last took a step.
     wanted_wal: Vec<Lsn>,
     found: Found,
+    /// No snapshot file can be left whose name has not been synced, by a failure or by an earlier worker.
+    are_snapshots_synced: bool,
 }
 
 /// The files that have been found. What is missing is looked for again each time.
@@ -53,6 +55,7 @@ impl Prerequisites {
             backfill: Backfill::default(),
             wanted_wal: Vec::new(),
             found: Found::default(),
+            are_snapshots_synced: false,
         }
     }
 
@@ -109,15 +112,16 @@ impl Prerequisites {
         remembering(&mut self.found.snapshots, lsn, || {
             let path = files::snapshot_path(lsn);
             let found = files::read(world, &path, SNAPSHOT_LIMIT).unwrap_or(None);
-            match (replayed.snapshot(lsn), found.as_deref()) {
-                (None, None) => Err(Reason::SnapshotMissing { lsn }),
+            let written = match (replayed.snapshot(lsn), found.as_deref()) {
+                (None, None) => return Err(Reason::SnapshotMissing { lsn }),
                 (Some(shipped), found) if found != Some(shipped) => {
                     files::replace("snapshot", world, &path, shipped)
-                        .inspect_err(|fault| world.report(fault))
-                        .map_err(Reason::from)
                 }
-                _ => Ok(()),
-            }
+                _ if self.are_snapshots_synced => Ok(()),
+                _ => files::sync_folder_of(world, &path),
+            };
+            self.are_snapshots_synced = written.is_ok();
+            written.inspect_err(|fault| world.report(fault)).map_err(Reason::from)
         })
     }
 
