@@ -179,7 +179,8 @@ impl Cluster {
     pub fn log_with(&self, node: usize, content: Content, change: impl FnOnce(&mut Prefix)) {
         let start = self.node(node).wal.end();
         if let Content::Record(_) = content {
-            self.truth.borrow_mut().was_limited = self.node(node).config.keep_segments.is_some();
+            let node = self.node(node);
+self.truth.borrow_mut().was_limited = node.config.keep_segments.is_some() && !node.run.has_reloaded;
         } else {
             tell!(self, node, "logs at {start}: {content:?}");
         }

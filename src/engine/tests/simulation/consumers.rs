@@ -225,8 +225,11 @@ impl Cluster {
         drop(node);
         // Until the worker has looked, nothing durable has the highest position: a checkpoint may save the lower one.
         // Nor does a worker that has only just been started know of it.
-let is_informed = { let run = &self.node(at).run; run.worker_pid.is_some() && run.worker_pid == run.last_logger };
-let has_looked = is_informed && !self.once_in(4) && self.status(at).is_some();
+        let is_informed = {
+            let run = &self.node(at).run;
+            run.worker_pid.is_some() && run.worker_pid == run.last_logger
+        };
+        let has_looked = is_informed && !self.once_in(4) && self.status(at).is_some();
         self.facts(&state).may_move_back |= !has_looked;
         Some(())
     }

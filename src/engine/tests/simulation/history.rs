@@ -28,8 +28,7 @@ enum Event {
     Replace,
     Drop,
     UseStandby,
-    Consume,
-    Read,
+    Consume, Overtake, Read,
     Disconnect,
     SwitchTwoPhase,
     ConfirmBackwards,
@@ -72,7 +71,8 @@ const EVENTS: &[(Event, usize, bool)] = &[
     (Event::UseStandby, 3, false),
     (Event::Consume, 24, false),
     (Event::Consume, 6, true),
-    (Event::Read, 6, true),
+    (Event::Overtake, 8, false),
+(Event::Read, 6, true),
     (Event::Disconnect, 4, true),
     (Event::SwitchTwoPhase, 2, false),
     (Event::ConfirmBackwards, 5, false),
@@ -94,9 +94,10 @@ const EVENTS: &[(Event, usize, bool)] = &[
     (Event::Rejoin, 14, true),
     (Event::Rebuild, 2, false),
     (Event::Restore, 1, false),
-    (Event::FailOver, 4, true),
-    (Event::PromoteAgain, 2, false),
-    (Event::PromoteIfReady, 2, true),
+    (Event::FailOver, 2, true),
+(Event::FailOver, 1, false),
+    (Event::PromoteAgain, 1, false),
+    (Event::PromoteIfReady, 3, true),
 ];
 
 /// How rough one history is. Each number is "once in so many calls", and zero is never.
@@ -172,7 +173,16 @@ impl Cluster {
             }
             Event::Drop => _ = self.drop_slot(at, name),
             Event::Consume => _ = self.consume(at, name, near_end()),
-            Event::Read => _ = self.read(at, name, near_end()),
+            // All that it takes for the catalog to be gone from under a state that the worker has just read.
+Event::Overtake => {
+    self.log(at, Content::CatalogChange);
+    self.log(at, Content::RunningXacts);
+    if self.once_in(3) { self.drop_slot(at, name) } else { self.consume(at, name, Lsn::MAX) };
+    self.primary().filter(|&primary| primary == at)?;
+    self.begin_vacuum(at);
+    self.end_vacuum(at, false);
+}
+Event::Read => _ = self.read(at, name, near_end()),
             Event::Disconnect => self.disconnect(at, name),
             Event::SwitchTwoPhase => {
                 self.disconnect(at, name);
@@ -281,10 +291,12 @@ impl Cluster {
     }
 
     /// What a failover manager does. Each slot that was ready must then work, also after the next checkpoint.
-    fn promote_if_ready(&self, at: usize) -> Option<()> {
+    fn promote_if_ready(&self, at: usize) -> Option<()> { self.receive(at, true);
         let received = self.node(at).wal.end();
         self.replay(at, received)?;
-        let status = self.status(at).filter(|_| self.node(at).mode == Mode::Standby)?;
+self.work_on(at, 4)?;
+let is_at_rest = || { let node = self.node(at); node.mode == Mode::Standby && node.end() == received };
+let status = self.status(at).filter(|status| is_at_rest() && status.rows.iter().any(|row| row.guarded && row.reason.is_none()))?;
         self.calmly(|| {
             self.fail_over(at, Ending::Promote)?;
             self.work_on(at, 8);

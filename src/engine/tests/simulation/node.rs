@@ -78,8 +78,8 @@ pub struct Run {
     /// None while the worker is in the middle of a pass.
     pub worker: Option<Box<Worker>>,
     pub has_reloaded: bool,
-/// The process that has last logged a slotguard record.
-pub last_logger: Option<i32>,
+    /// The process that has last logged a slotguard record.
+    pub last_logger: Option<i32>,
     /// The startup process, once it has replayed a record, and whether it is in the middle of something.
     pub startup_pid: Option<i32>,
     pub is_replaying: bool,

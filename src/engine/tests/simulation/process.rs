@@ -290,7 +290,7 @@ impl Wal for Process<'_> {
         assert!(self.node().is_primary(), "a record is logged during recovery");
         tell!(self.cluster, self.at, "slotguard logs at {start}: {}", describe_record(payload));
         self.node().run.last_logger = Some(self.pid);
-self.cluster.log(self.at, Content::Record(payload.to_vec()));
+        self.cluster.log(self.at, Content::Record(payload.to_vec()));
         Ok((start, self.node().wal.end()))
     }
 

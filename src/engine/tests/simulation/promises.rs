@@ -8,6 +8,7 @@ use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
+use slotguard_model::record::Entry;
 use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
 use slotguard_model::status::StatusRows;
 
@@ -17,7 +18,7 @@ use crate::disk::MAPPINGS;
 use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
-use crate::users::GUARDED;
+use crate::users::{GUARDED, PLUGIN};
 use crate::wal::{Content, Position, mapping_name, widen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -78,7 +79,7 @@ fn is_same_stream(one: &SlotState, other: &SlotState) -> bool {
 }
 
 impl Cluster {
-    fn is_confirmed(&self, node: &Node, state: &SlotState) -> bool {
+    pub fn is_confirmed(&self, node: &Node, state: &SlotState) -> bool {
         let confirmation = (node.position(state.confirmed), state.two_phase_at);
         self.facts(state).confirmations.contains(&confirmation)
     }
@@ -172,7 +173,10 @@ impl Cluster {
             self.truth.borrow_mut().has_dropped_anchor |= old.state.is_anchor() && node.is_primary();
             return;
         };
-        // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
+        if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
+ self.facts(&old.state).had_good_copy = true;
+}
+// A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
         // back to its record until replay has caught up.
         let is_beyond_fork =
             node.prefix().history.0.get(1).is_some_and(|&(_, fork)| old.state.confirmed > fork);
@@ -248,7 +252,9 @@ impl Cluster {
         Promise::OnlyTheDivergedAreRefused
             .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));
         // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server then raises an error.
-if node.can_send_from(state.restart) || !facts.has_lost_track { insist("let in: ", self.check_decoding(&node, state)); }
+        if node.can_send_from(state.restart) || !facts.has_lost_track {
+            insist("let in: ", self.check_decoding(&node, state));
+        }
         let recorded = node.prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         if let Some(recorded) = recorded.filter(|_| !node.place(slot.index).has_served) {
             self.check_move("let in: ", &node, &recorded, state);
@@ -278,8 +284,9 @@ if node.can_send_from(state.restart) || !facts.has_lost_track { insist("let in: 
     pub fn check_recorded(&self, at: usize, state: &SlotState) {
         let recorded = self.node(at).prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         let is_recorded = recorded.is_some_and(|recorded| is_same_stream(&recorded, state));
-        Promise::RecordComesFirst
-            .require(is_recorded || !GUARDED.contains(&state.name), || (state, recorded));
+        // A standby's own stream goes on through the promotion, even if a recorded slot has its name.
+let is_clashing = self.facts(state).is_from_standby && recorded.is_some_and(|recorded| recorded.database != state.database);
+Promise::RecordComesFirst.require(is_recorded || is_clashing || !GUARDED.contains(&state.name), || (state, recorded));
     }
 
     /// Checks each slot that is invalid on the primary, and that slotguard has finished with.
@@ -303,21 +310,27 @@ if node.can_send_from(state.restart) || !facts.has_lost_track { insist("let in: 
     fn is_beyond_repair(&self, node: &Node, invalid: &SlotState) -> bool {
         let items = node.wal.between(Lsn::NONE, Lsn::MAX);
         let entries = items.iter().rev().filter_map(|item| item.after.recorded.get(&invalid.name));
-        let mut states =
-            entries.map(|recorded| recorded.entry.state).filter(|state| state.database == invalid.database);
-        let facts = self.facts(invalid);
-        let (restart, catalog_xmin) = match states.find(|state| state.is_valid()) {
-            // No record has said where the slot starts.
-            Some(state) if state.is_creating() => return true,
+        let valid = entries.map(|recorded| recorded.entry).filter(|entry| entry.state.database == invalid.database && entry.state.is_valid());
+let (facts, newest) = (self.facts(invalid), valid.clone().next());
+let usable = valid.clone().find(|entry| entry.state.is_usable());
+// The newest record does not say where the slot starts. An older copy will do only if it is known to be of that slot, with the same two_phase.
+let key = |entry: Entry| (entry.id, entry.state.two_phase_at);
+if newest.is_some_and(|entry| entry.state.is_creating()) && !(facts.had_good_copy && usable.map(key) == newest.map(key)) { return true; }
+let (restart, catalog_xmin) = match usable.map(|entry| entry.state) {
             Some(state) => (state.restart, state.catalog_xmin),
             None => (facts.starts[0].at.lsn, facts.starts[0].catalog_xmin),
         };
         // A rewrite does not say what it removes, so one that no pin is known to have held back counts as damage.
         // An entry has room for one stretch without a pin, so two are taken together with all that lies between.
-let mut was_unpinned = false;
-let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| { let recorded = item.after.recorded.get(&invalid.name).filter(|it| it.entry.state.database == invalid.database);
-was_unpinned |= recorded.is_some_and(|it| it.entry.unpinned().is_some());
-let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned;
+        let mut was_unpinned = false;
+        let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| {
+            let recorded = item
+                .after
+                .recorded
+                .get(&invalid.name)
+                .filter(|it| it.entry.state.database == invalid.database);
+            was_unpinned |= recorded.is_some_and(|it| it.entry.unpinned().is_some());
+            let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned && newest == usable;
             matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);

@@ -12,8 +12,8 @@ use slotguard_model::{Lsn, Name, Xid};
 use crate::cluster::Cluster;
 use crate::node::Node;
 use crate::promises::Promise;
-use crate::users::GUARDED;
-use crate::wal::Position;
+use crate::users::{GUARDED, PLUGIN};
+use crate::wal::{Content, Position, SEGMENT};
 
 /// A restart point that a slot has had.
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +37,8 @@ pub struct Facts {
     pub is_dropped: bool,
     /// It has been invalidated on a primary, with good cause.
     pub is_lost: bool,
+/// It was usable on the primary when slotguard invalidated it.
+pub had_good_copy: bool,
     /// It has been on a standby whose primary did not know of it, and so kept no catalog for it.
     pub is_from_standby: bool,
     /// Its consumer has confirmed a position beyond the WAL.
@@ -104,9 +106,17 @@ impl Cluster {
         if node.is_primary() {
             self.facts(state).is_dropped = true;
             // To drop an earlier slot's copy that has yet to be replaced is to drop the held slot of that name.
-let is_copy = node.run.memory.held.borrow().get(&state.name).is_some_and(|row| !matches!(row.reason, Some(Reason::NameClash { .. })));
-let mut truth = self.truth.borrow_mut();
-truth.owed.retain(|name, database| *database != state.database && !(is_copy && *name == state.name));
+            let is_copy = node
+                .run
+                .memory
+                .held
+                .borrow()
+                .get(&state.name)
+                .is_some_and(|row| !matches!(row.reason, Some(Reason::NameClash { .. })));
+            let mut truth = self.truth.borrow_mut();
+            truth
+                .owed
+                .retain(|name, database| *database != state.database && !(is_copy && *name == state.name));
             truth.shown_held.remove(&state.name);
         }
     }
@@ -151,16 +161,24 @@ truth.owed.retain(|name, database| *database != state.database && !(is_copy && *
         let has_trace = node.find(&ANCHOR).is_some()
             || !node.disk.list("pg_replslot").iter().all(|name| name.ends_with(".new"));
         if !has_trace && !self.truth.borrow().has_dropped_anchor {
-            self.forget_missing(&node);
-        }
+ self.forget_missing(&node);
+ // An anchor that could not be saved may have stood in for the pin.
+ self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none_or(|pin| pin.state.catalog_xmin == Xid::NONE);
+}
     }
 
     /// The node has been started or promoted.
-    pub fn note_start(&self, at: usize) {
-        let node = self.node(at);
-        if node.is_primary() && !node.config.has_library { self.lose_track(&node);
+    pub fn note_start(&self, at: usize) { let mut node = self.node(at);
+        if node.is_primary() && !node.config.has_library {
+            self.lose_track(&node);
+            // A copy that is ahead of the fork gives a wrong stream here, and later looks like one that has been read from.
+let is_ahead = |slot: &Slot| slot.state.is_usable() && slot.state.plugin == PLUGIN && !self.is_confirmed(&node, &slot.state);
+for slot in node.all().filter(is_ahead).collect::<Vec<_>>() {
+    self.note_drop(&node, &slot.state);
+    node.remove_slot(slot.index);
+}
 // The anchor's horizon is saved lazily, and only the library's replay puts it back.
-self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none();
+            self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none();
         }
     }
 
@@ -211,8 +229,10 @@ self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none();
                     .filter_map(|item| item.after.recorded.get(&slot.name()));
                 let is_known = recorded.any(|recorded| recorded.entry.state.database == slot.state.database);
                 // With neither the library nor an anchor, nothing will show later that the node has been a standby.
-let is_unnoticed = !node.config.has_library && node.find(&ANCHOR).is_none() && slot.state.plugin != HELD_PLUGIN;
-self.facts(&slot.state).is_from_standby |= !is_known || is_unnoticed;
+                let is_unnoticed = !node.config.has_library
+                    && node.find(&ANCHOR).is_none()
+                    && slot.state.plugin != HELD_PLUGIN;
+                self.facts(&slot.state).is_from_standby |= !is_known || is_unnoticed;
             }
             for (name, recorded) in prefix.recorded.iter() {
                 let state = &recorded.entry.state;
@@ -223,8 +243,14 @@ self.facts(&slot.state).is_from_standby |= !is_known || is_unnoticed;
                 }
             }
         }
-        if node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) { self.lose_track(&node); }
-for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
+        // A failover that began no timeline, and that no record has followed, looks like a restart.
+let items = node.wal.between(Lsn::NONE, Lsn::MAX).iter().rev();
+let mut unrecorded = items.take_while(|item| !matches!(item.content, Content::Record(_)));
+let is_hidden = unrecorded.any(|item| item.content == Content::ShutdownCheckpoint && item.after.era != node.position(item.start.max(Lsn(SEGMENT))).era);
+if is_hidden || node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) {
+            self.lose_track(&node);
+        }
+        for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
             slot.is_users &= !GUARDED.contains(&slot.now.name());
         }
         let mut truth = self.truth.borrow_mut();

@@ -114,7 +114,7 @@ impl Cluster {
             let persistency = Persistency::Persistent;
             let slot = Slot { state, persistency, effective_catalog_xmin: state.catalog_xmin, ..slot };
             node.place(slot.index).now = slot;
-            node.place(slot.index).is_users = is_on_standby || name == UNGUARDED;
+            node.place(slot.index).is_users = !node.is_primary() || name == UNGUARDED;
             node.save_slot(slot.index);
             node.recompute();
             tell!(self, at, "a user has made {}", describe(&slot));
