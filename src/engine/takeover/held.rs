@@ -93,7 +93,7 @@ impl HeldSlot {
 
     /// Whether a fault keeps the takeover from knowing what to tell the standbys of the slot.
     pub fn is_unknown(&self) -> bool {
-        matches!(self.plan, Some(Plan::Undecided(_))) && self.recorded.is_none()
+        matches!(self.plan, Some(Plan::Undecided(_) | Plan::Retag(_))) && self.recorded.is_none()
     }
 
     /// Whether the recorder can log the slot as it is. Only its consumer has to wait, and only for a moment.
