@@ -74,7 +74,12 @@ impl Ending {
             forget_undecodable(world, &mut replayed);
         }
         let promoted = world.shared().replay.is_archive_recovery.get();
-        let is_inherited = |local: &LocalSlot| local.tagged.is_copy() || local.state().plugin == HELD_PLUGIN;
+        // A tag of an earlier timeline may be all that is left of a promotion, if the worker never ran on the standby.
+        let timeline = world.timeline();
+        let is_inherited = |local: &LocalSlot| {
+            local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline))
+                || local.state().plugin == HELD_PLUGIN
+        };
         let inherits = promoted || anchor::is_present(world) || local.iter().any(is_inherited);
         let by_history = match replayed.newest() {
             Some(newest) => history.fork_from(newest.timeline),
@@ -87,7 +92,6 @@ impl Ending {
         let restarts = records.restarts.filter(|_| !promoted);
         let at = last_promotion.max(restarts.map(|(first, _)| first));
         let latest_at = at.max(restarts.map(|(_, last)| last));
-        let timeline = world.timeline();
         let same_timeline = at.filter(|_| !promoted).map(|lsn| Fork { lsn, from: timeline, to: timeline });
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
