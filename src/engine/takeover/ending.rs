@@ -250,6 +250,18 @@ impl Ending {
             return with_own_snapshot(world, entry)
                 .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
         }
+        // The primary could not read the slot's snapshot, and logged it with no position. The copy is still good, unless
+        // the catalog has moved on.
+        if entry.state.is_creating()
+            && state.is_usable()
+            && state.plugin != HELD_PLUGIN
+            && state.same_two_phase(&entry.state)
+            && local.tagged.id() == Some(entry.id)
+        {
+            let held = self.hold(state, entry.held, Some(self.unpinned_since(state.confirmed)));
+            return with_own_snapshot(world, Entry { state: *state, held, ..entry })
+                .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
+        }
         let earlier = local
             .tag()
             .and_then(|tag| tag.held)
