@@ -143,7 +143,7 @@ impl Cluster {
                 let mut node = self.node(at);
                 if let Some(&removed) = node.segments.range(..oldest).next_back() {
                     tell!(self, at, "the checkpoint removes the WAL before {}", Lsn(oldest * SEGMENT));
-                    self.note_removal(&node);
+                    self.excuse_removal(&node);
                     node.run.last_removed = node.run.last_removed.max(removed);
                     node.segments.retain(|&segment| segment >= oldest);
                 }
@@ -172,7 +172,7 @@ impl Cluster {
         for slot in obsolete {
             tell!(self, at, "the checkpoint invalidates {}", describe(&slot));
             self.count("invalidations by max_slot_wal_keep_size");
-            self.note_invalidation(&node, &slot);
+            self.excuse_invalidation(&node, &slot);
             node.invalidate(&slot, Invalidation::WalRemoved);
         }
         node.oldest_needed_segment()

@@ -180,7 +180,8 @@ impl Cluster {
         let start = self.node(node).wal.end();
         if let Content::Record(_) = content {
             let node = self.node(node);
-self.truth.borrow_mut().was_limited = node.config.keep_segments.is_some() && !node.run.has_reloaded;
+            self.truth.borrow_mut().was_limited =
+                node.config.keep_segments.is_some() && !node.run.has_reloaded;
         } else {
             tell!(self, node, "logs at {start}: {content:?}");
         }

@@ -14,6 +14,8 @@ use crate::wal::{Content, Position, RECORD, segment_of};
 
 /// No more events than this are under way, one inside the other.
 const DEEPEST: usize = 3;
+/// How many calls one of the engine's failpoints counts for.
+pub const FAILPOINT: usize = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Event {
@@ -28,7 +30,9 @@ enum Event {
     Replace,
     Drop,
     UseStandby,
-    Consume, Overtake, Read,
+    Consume,
+    Overtake,
+    Read,
     Disconnect,
     SwitchTwoPhase,
     ConfirmBackwards,
@@ -72,7 +76,7 @@ const EVENTS: &[(Event, usize, bool)] = &[
     (Event::Consume, 24, false),
     (Event::Consume, 6, true),
     (Event::Overtake, 8, false),
-(Event::Read, 6, true),
+    (Event::Read, 6, true),
     (Event::Disconnect, 4, true),
     (Event::SwitchTwoPhase, 2, false),
     (Event::ConfirmBackwards, 5, false),
@@ -95,7 +99,7 @@ const EVENTS: &[(Event, usize, bool)] = &[
     (Event::Rebuild, 2, false),
     (Event::Restore, 1, false),
     (Event::FailOver, 2, true),
-(Event::FailOver, 1, false),
+    (Event::FailOver, 1, false),
     (Event::PromoteAgain, 1, false),
     (Event::PromoteIfReady, 3, true),
 ];
@@ -134,13 +138,20 @@ impl Cluster {
         } else if self.depth.get() < DEEPEST
             && self.once_in(self.odds.interruption / weight * self.depth.get().max(1).pow(2))
         {
-            (0..=self.below(6)).for_each(|_| self.step());
+            if weight >= FAILPOINT && self.once_in(2) {
+                self.happen(Event::Overtake);
+            } else {
+                (0..=self.below(6)).for_each(|_| self.step());
+            }
         }
     }
 
     pub fn step(&self) {
+        self.happen(self.pick(&self.odds.events));
+    }
+
+    fn happen(&self, event: Event) {
         self.depth.set(self.depth.get() + 1);
-        let event = self.pick(&self.odds.events);
         self.on_primary(event).or_else(|| self.on_any_node(event, self.below(NODES)));
         if !self.is_changing.replace(true) {
             self.change_nodes(event, self.below(NODES));
@@ -174,15 +185,19 @@ impl Cluster {
             Event::Drop => _ = self.drop_slot(at, name),
             Event::Consume => _ = self.consume(at, name, near_end()),
             // All that it takes for the catalog to be gone from under a state that the worker has just read.
-Event::Overtake => {
-    self.log(at, Content::CatalogChange);
-    self.log(at, Content::RunningXacts);
-    if self.once_in(3) { self.drop_slot(at, name) } else { self.consume(at, name, Lsn::MAX) };
-    self.primary().filter(|&primary| primary == at)?;
-    self.begin_vacuum(at);
-    self.end_vacuum(at, false);
-}
-Event::Read => _ = self.read(at, name, near_end()),
+            Event::Overtake => {
+                self.log(at, Content::CatalogChange);
+                self.log(at, Content::RunningXacts);
+                if self.once_in(3) {
+                    self.drop_slot(at, name)
+                } else {
+                    self.consume(at, name, Lsn::MAX)
+                };
+                self.primary().filter(|&primary| primary == at)?;
+                self.begin_vacuum(at);
+                self.end_vacuum(at, false);
+            }
+            Event::Read => _ = self.read(at, name, near_end()),
             Event::Disconnect => self.disconnect(at, name),
             Event::SwitchTwoPhase => {
                 self.disconnect(at, name);
@@ -291,12 +306,18 @@ Event::Read => _ = self.read(at, name, near_end()),
     }
 
     /// What a failover manager does. Each slot that was ready must then work, also after the next checkpoint.
-    fn promote_if_ready(&self, at: usize) -> Option<()> { self.receive(at, true);
+    fn promote_if_ready(&self, at: usize) -> Option<()> {
+        self.receive(at, true);
         let received = self.node(at).wal.end();
         self.replay(at, received)?;
-self.work_on(at, 4)?;
-let is_at_rest = || { let node = self.node(at); node.mode == Mode::Standby && node.end() == received };
-let status = self.status(at).filter(|status| is_at_rest() && status.rows.iter().any(|row| row.guarded && row.reason.is_none()))?;
+        self.work_on(at, 4)?;
+        let is_at_rest = || {
+            let node = self.node(at);
+            node.mode == Mode::Standby && node.end() == received
+        };
+        let status = self.status(at).filter(|status| {
+            is_at_rest() && status.rows.iter().any(|row| row.guarded && row.reason.is_none())
+        })?;
         self.calmly(|| {
             self.fail_over(at, Ending::Promote)?;
             self.work_on(at, 8);

@@ -9,6 +9,7 @@ mod cluster;
 mod consumers;
 mod disk;
 mod ending;
+mod excuses;
 mod fetch;
 mod history;
 mod node;
@@ -28,7 +29,9 @@ use std::panic::{self, AssertUnwindSafe};
 use cluster::{Cluster, NODES};
 use promises::{Broken, Promise};
 
-const SEEDS: u64 = 2000;
+const SEEDS: u64 = 4000;
+/// The search for a mistake ends when it is found, which takes far fewer histories than this.
+const MOST_SEEDS: u64 = 20_000;
 const STEPS: usize = 200;
 
 /// Each safeguard that `Failpoints::skips` can take out, with the promise that then breaks.
@@ -128,7 +131,7 @@ fn random_search_finds_each_mistake_by_the_promise_that_it_breaks() {
             simulate(seed, Some(mistake), false).is_err_and(|broken| broken.promise == promise)
                 && simulate(seed, None, false).is_ok()
         };
-        match (0..SEEDS).find(is_caught) {
+        match (0..MOST_SEEDS).find(is_caught) {
             Some(seed) => println!("MISTAKE={mistake} SEED={seed} breaks {promise:?}"),
             None => unnoticed.push(mistake),
         }

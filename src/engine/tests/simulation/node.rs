@@ -9,7 +9,7 @@ use slotguard_engine::shared::{PerSlot, Shared};
 use slotguard_engine::worker::Worker;
 use slotguard_model::slot::{Invalidation, Persistency, Slot, SlotState};
 use slotguard_model::status::StatusRows;
-use slotguard_model::{Lsn, Name, Xid};
+use slotguard_model::{Lsn, Name, Timeline, Xid};
 
 use crate::checkpoints::Checkpoint;
 use crate::consumers::Connection;
@@ -112,6 +112,8 @@ pub struct Node {
     pub saved_redo: Lsn,
     pub min_recovery: Lsn,
     pub was_shut_down: bool,
+    /// The timeline on which it was last the primary.
+    pub last_led: Option<Timeline>,
 }
 
 impl Node {
@@ -130,6 +132,7 @@ impl Node {
             has_standby_signal: true,
             saved_redo: redo,
             was_shut_down: false,
+            last_led: None,
         }
     }
 
@@ -190,6 +193,10 @@ impl Node {
 
     pub fn find(&self, name: &Name) -> Option<Slot> {
         self.all().find(|slot| slot.name() == *name)
+    }
+
+    pub fn has_slot(&self, name: &Name, database: u32) -> bool {
+        self.find(name).is_some_and(|slot| slot.state.database == database)
     }
 
     /// The slot of this place and name, if it is still there.

@@ -19,6 +19,7 @@ use slotguard_model::status::StatusRows;
 use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
 
 use crate::cluster::{Cluster, Ended, tell};
+use crate::history::FAILPOINT;
 use crate::node::{Memory, Node, Sources};
 use crate::promises::Promise;
 use crate::story::{describe, describe_record};
@@ -504,7 +505,7 @@ impl Log for Process<'_> {
 impl Failpoints for Process<'_> {
     /// These mark the places at which the order of events matters most.
     fn failpoint(&self, _: &str) -> Result<(), Fault> {
-        self.pause(10);
+        self.pause(FAILPOINT);
         Ok(())
     }
 

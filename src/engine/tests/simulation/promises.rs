@@ -146,7 +146,7 @@ impl Cluster {
         for (name, old) in before.recorded.iter().filter(|_| is_record) {
             let (old, new) = (&old.entry.state, prefix.recorded.get(name).map(|new| &new.entry.state));
             let is_kept = new.is_some_and(|new| new.database == old.database);
-            let is_owed = self.owed(name) == Some(old.database);
+            let is_owed = self.owed(name) == Some(old.database) && !self.facts(old).has_lost_track;
             Promise::NothingIsDestroyed
                 .require(is_kept || !is_owed, || ("no longer recorded", describe_state(old)));
             new.into_iter().for_each(|new| self.check_move("in a record: ", &node, old, new));
@@ -174,15 +174,18 @@ impl Cluster {
             return;
         };
         if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
- self.facts(&old.state).had_good_copy = true;
-}
-// A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
+            self.facts(&old.state).had_good_copy = true;
+        }
+        // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
         // back to its record until replay has caught up.
         let is_beyond_fork =
             node.prefix().history.0.get(1).is_some_and(|&(_, fork)| old.state.confirmed > fork);
         let is_unsure = is_beyond_fork && !node.is_primary() && !node.place(old.index).has_moved;
         node.place(old.index).has_moved |= new.state.confirmed != old.state.confirmed;
-        if !old.state.is_anchor() && !is_unsure {
+        // A former primary's position that no record has is lost in a failover like any other.
+        let was_recorded =
+            node.wal.entries_of(&old.state).any(|entry| entry.state.confirmed >= old.state.confirmed);
+        if was_recorded && !is_unsure {
             self.check_move("in an edit: ", &node, &old.state, &new.state);
         }
     }
@@ -285,8 +288,10 @@ impl Cluster {
         let recorded = self.node(at).prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         let is_recorded = recorded.is_some_and(|recorded| is_same_stream(&recorded, state));
         // A standby's own stream goes on through the promotion, even if a recorded slot has its name.
-let is_clashing = self.facts(state).is_from_standby && recorded.is_some_and(|recorded| recorded.database != state.database);
-Promise::RecordComesFirst.require(is_recorded || is_clashing || !GUARDED.contains(&state.name), || (state, recorded));
+        let is_clashing = self.facts(state).is_from_standby
+            && recorded.is_some_and(|recorded| recorded.database != state.database);
+        Promise::RecordComesFirst
+            .require(is_recorded || is_clashing || !GUARDED.contains(&state.name), || (state, recorded));
     }
 
     /// Checks each slot that is invalid on the primary, and that slotguard has finished with.
@@ -308,15 +313,17 @@ Promise::RecordComesFirst.require(is_recorded || is_clashing || !GUARDED.contain
     }
 
     fn is_beyond_repair(&self, node: &Node, invalid: &SlotState) -> bool {
-        let items = node.wal.between(Lsn::NONE, Lsn::MAX);
-        let entries = items.iter().rev().filter_map(|item| item.after.recorded.get(&invalid.name));
-        let valid = entries.map(|recorded| recorded.entry).filter(|entry| entry.state.database == invalid.database && entry.state.is_valid());
-let (facts, newest) = (self.facts(invalid), valid.clone().next());
-let usable = valid.clone().find(|entry| entry.state.is_usable());
-// The newest record does not say where the slot starts. An older copy will do only if it is known to be of that slot, with the same two_phase.
-let key = |entry: Entry| (entry.id, entry.state.two_phase_at);
-if newest.is_some_and(|entry| entry.state.is_creating()) && !(facts.had_good_copy && usable.map(key) == newest.map(key)) { return true; }
-let (restart, catalog_xmin) = match usable.map(|entry| entry.state) {
+        let valid = node.wal.entries_of(invalid).filter(|entry| entry.state.is_valid());
+        let (facts, newest) = (self.facts(invalid), valid.clone().next());
+        let usable = valid.clone().find(|entry| entry.state.is_usable());
+        // The newest record does not say where the slot starts. An older copy will do only if it is known to be of that slot, with the same two_phase.
+        let key = |entry: Entry| (entry.id, entry.state.two_phase_at);
+        if newest.is_some_and(|entry| entry.state.is_creating())
+            && !(facts.had_good_copy && usable.map(key) == newest.map(key))
+        {
+            return true;
+        }
+        let (restart, catalog_xmin) = match usable.map(|entry| entry.state) {
             Some(state) => (state.restart, state.catalog_xmin),
             None => (facts.starts[0].at.lsn, facts.starts[0].catalog_xmin),
         };

@@ -97,12 +97,11 @@ impl Cluster {
                 self.begin_era(at, Content::ShutdownCheckpoint, None);
             }
             self.shutdown_checkpoint(at);
-            self.node(at).mode = Mode::Primary;
         }
         if mode != Mode::Standby {
-            self.note_restart_as_primary(at);
+            self.excuse_restart(at);
+            self.open_for_writes(at);
         }
-        self.note_start(at);
         Some(())
     }
 
@@ -239,9 +238,15 @@ impl Cluster {
         self.last_timeline.set(self.last_timeline.get() + 1);
         self.count(if at == old { "promotions of the same node" } else { "promotions" });
         self.begin_era(at, Content::EndOfRecovery, Some(Timeline(self.last_timeline.get())));
-        self.node(at).mode = Mode::Primary;
-        self.note_start(at);
+        self.open_for_writes(at);
         Some(())
+    }
+
+    fn open_for_writes(&self, at: usize) {
+        let mut node = self.node(at);
+        (node.mode, node.last_led) = (Mode::Primary, Some(node.wal.whole().timeline()));
+        drop(node);
+        self.excuse_missing_library(at);
     }
 
     /// The node writes its first record after a failover.
@@ -249,6 +254,7 @@ impl Cluster {
         let (fork, era) = (self.node(at).wal.end(), self.serial());
         tell!(self, at, "IS THE PRIMARY from {fork}, on timeline {timeline:?}");
         self.note_failover(at);
+        self.excuse_failover(at, timeline.is_some());
         let old = self.leader.replace(at);
         self.node(old).has_standby_signal = true;
         self.node(at).has_standby_signal = false;

@@ -6,14 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use slotguard_engine::shared::Phase;
 use slotguard_model::reason::Reason;
-use slotguard_model::slot::{ANCHOR, HELD_PLUGIN, PIN, Slot, SlotState};
+use slotguard_model::slot::SlotState;
+use slotguard_model::status::StatusRow;
 use slotguard_model::{Lsn, Name, Xid};
 
 use crate::cluster::Cluster;
 use crate::node::Node;
 use crate::promises::Promise;
-use crate::users::{GUARDED, PLUGIN};
-use crate::wal::{Content, Position, SEGMENT};
+use crate::users::GUARDED;
+use crate::wal::Position;
 
 /// A restart point that a slot has had.
 #[derive(Clone, Copy, Debug)]
@@ -37,8 +38,8 @@ pub struct Facts {
     pub is_dropped: bool,
     /// It has been invalidated on a primary, with good cause.
     pub is_lost: bool,
-/// It was usable on the primary when slotguard invalidated it.
-pub had_good_copy: bool,
+    /// It was usable on the primary when slotguard invalidated it.
+    pub had_good_copy: bool,
     /// It has been on a standby whose primary did not know of it, and so kept no catalog for it.
     pub is_from_standby: bool,
     /// Its consumer has confirmed a position beyond the WAL.
@@ -106,13 +107,10 @@ impl Cluster {
         if node.is_primary() {
             self.facts(state).is_dropped = true;
             // To drop an earlier slot's copy that has yet to be replaced is to drop the held slot of that name.
-            let is_copy = node
-                .run
-                .memory
-                .held
-                .borrow()
-                .get(&state.name)
-                .is_some_and(|row| !matches!(row.reason, Some(Reason::NameClash { .. })));
+            let memory = &node.run.memory;
+            let is_no_clash = |row: &StatusRow| !matches!(row.reason, Some(Reason::NameClash { .. }));
+            let is_copy = memory.shared.takeover.phase() == Phase::Reading
+                || memory.held.borrow().get(&state.name).is_some_and(is_no_clash);
             let mut truth = self.truth.borrow_mut();
             truth
                 .owed
@@ -139,121 +137,23 @@ impl Cluster {
         confirmations.extend(switched);
     }
 
-    /// The server invalidates a slot for its WAL. That is final unless slotguard still looks after the slot.
-    pub fn note_invalidation(&self, node: &Node, slot: &Slot) {
-        let memory = &node.run.memory;
-        let is_held = match memory.shared.takeover.phase() {
-            Phase::Reading => node.config.has_library,
-            Phase::Holding => memory.held.borrow().get(&slot.name()).is_some(),
-            Phase::Done => false,
-        };
-        self.facts(&slot.state).is_lost |= node.is_primary() && !is_held;
-        // The anchor stands in for the pin only where no limit is set. One can be set while the worker hangs.
-        let was_stand_in = slot.state.is_anchor() && !node.has_standby_signal && node.find(&PIN).is_none();
-        let mut truth = self.truth.borrow_mut();
-        truth.has_lost_pin |= was_stand_in && !truth.was_limited;
-    }
-
-    /// The node has been started, and has not been promoted since.
-    pub fn note_restart_as_primary(&self, at: usize) {
-        let node = self.node(at);
-        // If the worker never came to make an anchor or a state file, nothing shows that the node has been a standby.
-        let has_trace = node.find(&ANCHOR).is_some()
-            || !node.disk.list("pg_replslot").iter().all(|name| name.ends_with(".new"));
-        if !has_trace && !self.truth.borrow().has_dropped_anchor {
- self.forget_missing(&node);
- // An anchor that could not be saved may have stood in for the pin.
- self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none_or(|pin| pin.state.catalog_xmin == Xid::NONE);
-}
-    }
-
-    /// The node has been started or promoted.
-    pub fn note_start(&self, at: usize) { let mut node = self.node(at);
-        if node.is_primary() && !node.config.has_library {
-            self.lose_track(&node);
-            // A copy that is ahead of the fork gives a wrong stream here, and later looks like one that has been read from.
-let is_ahead = |slot: &Slot| slot.state.is_usable() && slot.state.plugin == PLUGIN && !self.is_confirmed(&node, &slot.state);
-for slot in node.all().filter(is_ahead).collect::<Vec<_>>() {
-    self.note_drop(&node, &slot.state);
-    node.remove_slot(slot.index);
-}
-// The anchor's horizon is saved lazily, and only the library's replay puts it back.
-            self.truth.borrow_mut().has_lost_pin |= node.find(&PIN).is_none();
-        }
-    }
-
-    fn lose_track(&self, node: &Node) {
-        let recorded = node.prefix().recorded.values().map(|recorded| recorded.entry.state);
-        node.all()
-            .map(|slot| slot.state)
-            .chain(recorded)
-            .for_each(|state| self.facts(&state).has_lost_track = true);
-    }
-
-    /// A primary's checkpoint removes WAL. Records go with it that the takeover has yet to read, or would read again after a
-    /// restart, if max_slot_wal_keep_size has invalidated the anchor or the worker never came to make one.
-    pub fn note_removal(&self, node: &Node) {
-        let shared = &node.run.memory.shared;
-        let is_unkept = node.find(&ANCHOR).map_or(
-            shared.replay.is_archive_recovery.get() && shared.takeover.phase() == Phase::Reading,
-            |anchor| !anchor.state.is_valid(),
-        );
-        if is_unkept && !node.has_standby_signal {
-            self.lose_track(node);
-            self.forget_missing(node);
-        }
-    }
-
-    fn forget_missing(&self, node: &Node) {
-        self.truth
-            .borrow_mut()
-            .owed
-            .retain(|name, owed| node.find(name).is_some_and(|slot| slot.state.database == *owed));
-    }
-
     /// Works out which slots the node owes, now that its recovery has ended.
     pub fn note_failover(&self, at: usize) {
         let mut node = self.node(at);
-        let prefix = node.wal.whole().clone();
-        let mut owed = BTreeMap::new();
-        if self.leader.get() == at {
-            owed = std::mem::take(&mut self.truth.borrow_mut().owed);
-            // A recovery target cannot undo a former primary's own WAL, so it has all that it had.
-        } else {
-            self.truth.borrow_mut().shown_held.clear();
-            for slot in node.all() {
-                let mut recorded = node
-                    .wal
-                    .between(Lsn::NONE, Lsn::MAX)
-                    .iter()
-                    .filter_map(|item| item.after.recorded.get(&slot.name()));
-                let is_known = recorded.any(|recorded| recorded.entry.state.database == slot.state.database);
-                // With neither the library nor an anchor, nothing will show later that the node has been a standby.
-                let is_unnoticed = !node.config.has_library
-                    && node.find(&ANCHOR).is_none()
-                    && slot.state.plugin != HELD_PLUGIN;
-                self.facts(&slot.state).is_from_standby |= !is_known || is_unnoticed;
-            }
-            for (name, recorded) in prefix.recorded.iter() {
-                let state = &recorded.entry.state;
-                // A node need not know of a slot whose records all lie before its last restartpoint.
-                let has_copy = node.find(name).is_some_and(|slot| slot.state.database == state.database);
-                if (prefix.whole_at >= node.run.redo || has_copy) && !self.facts(state).is_dropped {
-                    owed.insert(*name, state.database);
-                }
-            }
+        if self.leader.get() != at {
+            // A node need not know of a slot whose records all lie before its last restartpoint.
+            let is_known = |state: &SlotState| {
+                node.prefix().whole_at >= node.run.redo || node.has_slot(&state.name, state.database)
+            };
+            let recorded = node.prefix().recorded.values().map(|recorded| recorded.entry.state);
+            let owed = recorded.filter(|state| is_known(state) && !self.facts(state).is_dropped);
+            let owed = owed.map(|state| (state.name, state.database)).collect();
+            let mut truth = self.truth.borrow_mut();
+            (truth.owed, truth.shown_held) = (owed, BTreeSet::new());
         }
-        // A failover that began no timeline, and that no record has followed, looks like a restart.
-let items = node.wal.between(Lsn::NONE, Lsn::MAX).iter().rev();
-let mut unrecorded = items.take_while(|item| !matches!(item.content, Content::Record(_)));
-let is_hidden = unrecorded.any(|item| item.content == Content::ShutdownCheckpoint && item.after.era != node.position(item.start.max(Lsn(SEGMENT))).era);
-if is_hidden || node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) {
-            self.lose_track(&node);
-        }
+        self.truth.borrow_mut().has_dropped_anchor = false;
         for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
             slot.is_users &= !GUARDED.contains(&slot.now.name());
         }
-        let mut truth = self.truth.borrow_mut();
-        (truth.owed, truth.has_dropped_anchor) = (owed, false);
     }
 }

@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use slotguard_model::fork::History;
 use slotguard_model::record::{Entry, Protection, Record};
+use slotguard_model::slot::SlotState;
 use slotguard_model::wal::{CatalogEvent, Mapping, PrimaryEvent, RelationFile};
 use slotguard_model::{Lsn, Name, Timeline, Timestamp, Xid};
 
@@ -245,6 +246,12 @@ impl Wal {
 
     pub fn receive(&mut self, from: &Wal, until: Lsn) {
         self.0.extend_from_slice(from.between(self.end(), until));
+    }
+
+    /// What each prefix has recorded of this very slot, newest first.
+    pub fn entries_of(&self, slot: &SlotState) -> impl Iterator<Item = Entry> + Clone {
+        let recorded = self.0.iter().rev().filter_map(|item| item.after.recorded.get(&slot.name));
+        recorded.map(|recorded| recorded.entry).filter(|entry| entry.state.database == slot.database)
     }
 
     /// Where the two part.

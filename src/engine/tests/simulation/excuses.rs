@@ -1,0 +1,133 @@
+//! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from what happened
+//! to the node, and loosens the checks only for the slots that were there at the time.
+
+use slotguard_engine::shared::Phase;
+use slotguard_model::slot::{ANCHOR, PIN, Slot};
+use slotguard_model::{Lsn, Xid};
+
+use crate::cluster::{Cluster, tell};
+use crate::node::Node;
+use crate::users::PLUGIN;
+use crate::wal::{Content, Item, SEGMENT};
+
+/// The first record of each failover that no slotguard record has followed.
+fn unrecorded_failovers(node: &Node) -> impl Iterator<Item = &Item> {
+    let items = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter().rev().map(|item| &**item);
+    let unrecorded = items.take_while(|item| !matches!(item.content, Content::Record(_)));
+    unrecorded.filter(|item| item.after.era != node.position(item.start).era)
+}
+
+impl Cluster {
+    fn lose_track(&self, node: &Node) {
+        let recorded = node.prefix().recorded.values().map(|recorded| recorded.entry.state);
+        node.all()
+            .map(|slot| slot.state)
+            .chain(recorded)
+            .for_each(|state| self.facts(&state).has_lost_track = true);
+    }
+
+    fn forget_missing(&self, node: &Node) {
+        self.truth.borrow_mut().owed.retain(|name, owed| node.has_slot(name, *owed));
+    }
+
+    /// Drops the slots that stand beyond a fork, and of which `is_unnoticed` says that slotguard cannot tell. They would
+    /// give a wrong stream, as they do on a server that has never had slotguard.
+    fn drop_slots_beyond_fork(&self, at: usize, is_unnoticed: impl Fn(&Slot) -> bool) {
+        let mut node = self.node(at);
+        let usable = node.all().filter(|slot| slot.state.is_usable() && slot.state.plugin == PLUGIN);
+        let beyond = usable.filter(|slot| !self.is_confirmed(&node, &slot.state) && is_unnoticed(slot));
+        for slot in beyond.collect::<Vec<_>>() {
+            tell!(self, at, "an operator drops {}, which stands beyond the fork", slot.name());
+            self.facts(&slot.state).is_dropped = true;
+            self.truth.borrow_mut().owed.retain(|name, _| *name != slot.name());
+            slot.active_pid.into_iter().for_each(|pid| node.end_process(pid));
+            node.remove_slot(slot.index);
+        }
+    }
+
+    /// A position that no record vouches for is tested against the fork only if the worker gets to that before the node is
+    /// next started.
+    fn excuse_untested_positions(&self, at: usize) {
+        if unrecorded_failovers(&self.node(at)).next().is_some() {
+            self.drop_slots_beyond_fork(at, |slot| {
+                let facts = self.facts(&slot.state);
+                facts.is_from_standby || facts.has_overshot
+            });
+        }
+    }
+
+    /// The server invalidates a slot for its WAL. That is final unless slotguard still looks after the slot.
+    pub fn excuse_invalidation(&self, node: &Node, slot: &Slot) {
+        let memory = &node.run.memory;
+        let is_held = match memory.shared.takeover.phase() {
+            Phase::Reading => node.config.has_library,
+            Phase::Holding => memory.held.borrow().get(&slot.name()).is_some(),
+            Phase::Done => false,
+        };
+        self.facts(&slot.state).is_lost |= node.is_primary() && !is_held;
+        // The anchor stands in for the pin only where no limit is set. One can be set while the worker hangs.
+        let was_stand_in = slot.state.is_anchor() && !node.has_standby_signal && !node.has_pin();
+        let mut truth = self.truth.borrow_mut();
+        truth.has_lost_pin |= was_stand_in && !truth.was_limited;
+    }
+
+    /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size has invalidated the anchor, or the worker never came
+    /// to make one, records go with it that the takeover has yet to read, or would read again after a restart.
+    pub fn excuse_removal(&self, node: &Node) {
+        let shared = &node.run.memory.shared;
+        let is_unread = shared.replay.is_archive_recovery.get() && shared.takeover.phase() == Phase::Reading;
+        if node.find(&ANCHOR).map_or(is_unread, |anchor| !anchor.state.is_valid()) && !node.has_standby_signal
+        {
+            self.lose_track(node);
+            self.forget_missing(node);
+        }
+    }
+
+    /// The node has been started as the primary.
+    pub fn excuse_restart(&self, at: usize) {
+        self.excuse_untested_positions(at);
+        let node = self.node(at);
+        // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are missing.
+        let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));
+        if node.find(&ANCHOR).is_none() && !has_state_file && !self.truth.borrow().has_dropped_anchor {
+            self.forget_missing(&node);
+            // An anchor that could not be saved may have stood in for the pin.
+            self.truth.borrow_mut().has_lost_pin |= !node.has_pin();
+        }
+    }
+
+    /// The node has been started as the primary, or promoted.
+    pub fn excuse_missing_library(&self, at: usize) {
+        if self.node(at).config.has_library {
+            return;
+        }
+        self.lose_track(&self.node(at));
+        // Later such a copy would look like one that has been read from.
+        self.drop_slots_beyond_fork(at, |_| true);
+        // The anchor's horizon is saved lazily, and only the library's replay puts it back.
+        self.truth.borrow_mut().has_lost_pin |= !self.node(at).has_pin();
+    }
+
+    /// The node's recovery has ended, and it is about to write its first record.
+    pub fn excuse_failover(&self, at: usize, begins_timeline: bool) {
+        self.excuse_untested_positions(at);
+        let node = self.node(at);
+        // A failover that began no timeline looks like a restart: to other nodes until a record follows it, and to a
+        // former primary of that timeline whose slots are still tagged as its own.
+        let is_hidden = unrecorded_failovers(&node).any(|item| item.content == Content::ShutdownCheckpoint);
+        let is_like_restart = !begins_timeline && node.last_led == Some(node.prefix().timeline());
+        if is_hidden || is_like_restart || node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) {
+            self.lose_track(&node);
+        }
+        for slot in node.all().filter(|_| self.leader.get() != at) {
+            let is_recorded = node.wal.entries_of(&slot.state).next().is_some();
+            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart;
+        }
+    }
+}
+
+impl Node {
+    fn has_pin(&self) -> bool {
+        self.find(&PIN).is_some_and(|pin| pin.state.catalog_xmin != Xid::NONE)
+    }
+}
