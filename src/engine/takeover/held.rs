@@ -230,7 +230,8 @@ impl Progress {
     /// Takes note if nothing holds the catalog of `entry` now. Vacuum may then remove it at any moment.
     fn watch_catalog(&mut self, review: &Review<'_>, entry: &mut Entry, copy: Option<&Slot>) {
         let (horizon, end) = (entry.state.horizon(), review.world.end_of_wal());
-        let by_others = horizon == Xid::NONE || review.holders.iter().any(|holder| holder.holds(horizon));
+        let mut holders = review.holders.iter().filter_map(|holder| review.world.reread_slot(holder));
+        let by_others = horizon == Xid::NONE || holders.any(|holder| holder.holds(horizon));
         let by_copy = copy.is_some_and(|copy| copy.holds(horizon));
         self.holds_catalog = by_copy && (self.holds_catalog || by_others);
         let hold = entry.held.get_or_insert_default();
@@ -264,7 +265,7 @@ impl Progress {
         }
         self.watch_catalog(review, &mut inherited.entry, copy.map(|copy| &copy.slot));
         let usable = check(review, inherited);
-        let Inherited { entry, tag, recorded_at } = &*inherited;
+        let Inherited { entry, tag, .. } = &*inherited;
         let synced =
             entry.state.failover && copy.is_none_or(|copy| copy.slot.synced || tag.kind == TagKind::Copy);
         let target = match &usable {
@@ -277,6 +278,15 @@ impl Progress {
         };
         let written = self.write(review, &target, local);
         *seen = written.as_ref().ok().copied().or(*seen);
+        // A checkpoint may have invalidated the anchor while the slot was being made to hold the catalog.
+        if let (false, Ok(slot)) = (self.holds_catalog, &written) {
+            let before = inherited.entry.unpinned();
+            self.watch_catalog(review, &mut inherited.entry, Some(slot));
+            if usable.is_ok() && inherited.entry.unpinned() != before {
+                return Err(review.not_yet.clone());
+            }
+        }
+        let Inherited { entry, recorded_at, .. } = &*inherited;
         // With no slot to hold its catalog, the search for damage never ends, so the lack of room is the real cause.
         if let Err(full @ Reason::NoFreeSlot { .. }) = written {
             return Err(full);
