@@ -287,11 +287,14 @@ impl Recorder {
                 continue;
             }
             any = true;
-            // Another process may have written it since, and the slot have been dropped and made again.
-            let adopted = tags::update(world, &local.slot, |tag| {
-                if tag.is_recorded() {
-                    tags::mark_recorded(world, tag, &local.slot);
-                }
+            // The copy on disk may be in a state whose catalog is gone. Only the anchor's records make up for that.
+            let adopted = world.save_slot(&local.slot).and_then(|()| {
+                // Another process may have written it since, and the slot have been dropped and made again.
+                tags::update(world, &local.slot, |tag| {
+                    if tag.is_recorded() {
+                        tags::mark_recorded(world, tag, &local.slot);
+                    }
+                })
             });
             if let Err(fault) = adopted {
                 world.report(&fault);
