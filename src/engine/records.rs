@@ -189,7 +189,10 @@ impl RecordReader {
             // The last whole set came after the last restartpoint, which the server still has, or it came from
             // this node. Until then the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
-            self.position = redo.min(self.scan_until);
+            // Crash recovery has ended in a checkpoint, but what it has replayed may still be there.
+            let replayed_from = world.shared().replay.first.get();
+            let next = if self.position < replayed_from { replayed_from.min(redo) } else { redo };
+            self.position = next.min(self.scan_until);
         }
     }
 
