@@ -178,11 +178,8 @@ impl Cluster {
     /// Appends to the primary's WAL, and checks the prefix that this makes.
     pub fn log_with(&self, node: usize, content: Content, change: impl FnOnce(&mut Prefix)) {
         let start = self.node(node).wal.end();
-        if let Content::Record(_) = content {
-            let node = self.node(node);
-            self.truth.borrow_mut().was_limited =
-                node.config.keep_segments.is_some() && !node.run.has_reloaded;
-        } else {
+        let is_record = matches!(content, Content::Record(_));
+        if !is_record {
             tell!(self, node, "logs at {start}: {content:?}");
         }
         let has_lost_pin = std::mem::take(&mut self.truth.borrow_mut().has_lost_pin);
@@ -191,6 +188,9 @@ impl Cluster {
             change(prefix);
         });
         self.node(node).open_segments(start);
+        if is_record {
+            self.excuse_record(node);
+        }
         self.check_prefix(node, start);
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use slotguard_engine::shared::Phase;
+use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::{ANCHOR, SlotState};
 use slotguard_model::status::StatusRows;
@@ -12,7 +13,7 @@ use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
 use crate::users::GUARDED;
-use crate::wal::{Content, Position};
+use crate::wal::{Content, Position, RECORD};
 
 const ROUNDS: usize = 30;
 const ENOUGH_SLOTS: usize = 6;
@@ -105,6 +106,14 @@ impl Cluster {
             Reason::PositionAhead { .. } => (0..4).for_each(|_| self.log(primary, Content::Commit)),
             Reason::NoFreeSlot { .. } | Reason::WalRecycled { .. } => self.restart_in_full(at),
             Reason::NoPin if at == primary => self.restart_in_full(at),
+            Reason::Unverified if self.has_guessed_fork(primary) => {
+                self.log(primary, Content::RunningXacts);
+                for slot in GUARDED.iter().filter_map(|name| self.node(primary).find(name)) {
+                    self.facts(&slot.state).read = Position::default();
+                    self.consume(primary, slot.name(), Lsn::MAX);
+                }
+                self.checkpoint(primary);
+            }
             Reason::NoRecord
             | Reason::Unverified
             | Reason::SnapshotMissing { .. }
@@ -113,6 +122,14 @@ impl Cluster {
             }
             _ => {}
         }
+    }
+
+    /// With no new timeline, the primary may have taken one of its predecessor's restarts for the fork. That node then cannot
+    /// tell the records from its own, until the consumer has moved on.
+    fn has_guessed_fork(&self, primary: usize) -> bool {
+        let node = self.node(primary);
+        let mut forks = node.prefix().recorded.values().filter_map(|recorded| recorded.entry.fork);
+        forks.any(|fork| node.position(fork.lsn).era == node.position(Lsn(fork.lsn.0 + RECORD)).era)
     }
 
     fn what_is_left(&self, at: usize, primary: usize) -> Option<String> {

@@ -1,6 +1,9 @@
 //! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from what happened
 //! to the node, and loosens the checks only for the slots that were there at the time.
 
+use std::path::Path;
+
+use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
 use slotguard_model::slot::{ANCHOR, PIN, Slot};
 use slotguard_model::{Lsn, Xid};
@@ -65,6 +68,7 @@ impl Cluster {
             Phase::Done => false,
         };
         self.facts(&slot.state).is_lost |= node.is_primary() && !is_held;
+        self.facts(&slot.state).has_outgrown_limit = true;
         // The anchor stands in for the pin only where no limit is set. One can be set while the worker hangs.
         let was_stand_in = slot.state.is_anchor() && !node.has_standby_signal && !node.has_pin();
         let mut truth = self.truth.borrow_mut();
@@ -83,7 +87,21 @@ impl Cluster {
         }
     }
 
-    /// The node has been started as the primary.
+    /// The primary has logged a record, by the settings that the worker had read before.
+    pub fn excuse_record(&self, at: usize) {
+        let (node, mut truth) = (self.node(at), self.truth.borrow_mut());
+        truth.was_limited = node.config.keep_segments.is_some() && !node.run.has_reloaded;
+        truth.has_lost_pin = node.run.has_reloaded && !node.has_pin() && node.has_invalid_anchor();
+    }
+
+    /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may yet lose it. The
+    /// slot then gets a new identity, and is not brought up to its last record.
+    pub fn excuse_failed_sync(&self, at: usize, folder: &Path) {
+        let slot = self.node(at).all().find(|slot| files::slot_folder(&slot.name()) == folder);
+        slot.into_iter().for_each(|slot| self.facts(&slot.state).may_move_back = true);
+    }
+
+    /// The last primary has been started, in any role.
     pub fn excuse_restart(&self, at: usize) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
@@ -101,7 +119,12 @@ impl Cluster {
         if self.node(at).config.has_library {
             return;
         }
-        self.lose_track(&self.node(at));
+        let node = self.node(at);
+        self.lose_track(&node);
+        if node.has_invalid_anchor() {
+            self.forget_missing(&node);
+        }
+        drop(node);
         // Later such a copy would look like one that has been read from.
         self.drop_slots_beyond_fork(at, |_| true);
         // The anchor's horizon is saved lazily, and only the library's replay puts it back.
@@ -116,7 +139,7 @@ impl Cluster {
         // former primary of that timeline whose slots are still tagged as its own.
         let is_hidden = unrecorded_failovers(&node).any(|item| item.content == Content::ShutdownCheckpoint);
         let is_like_restart = !begins_timeline && node.last_led == Some(node.prefix().timeline());
-        if is_hidden || is_like_restart || node.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid()) {
+        if is_hidden || is_like_restart || node.has_invalid_anchor() {
             self.lose_track(&node);
         }
         for slot in node.all().filter(|_| self.leader.get() != at) {
@@ -127,6 +150,10 @@ impl Cluster {
 }
 
 impl Node {
+    fn has_invalid_anchor(&self) -> bool {
+        self.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid())
+    }
+
     fn has_pin(&self) -> bool {
         self.find(&PIN).is_some_and(|pin| pin.state.catalog_xmin != Xid::NONE)
     }

@@ -391,7 +391,10 @@ impl Files for Process<'_> {
     }
 
     fn sync_folder(&self, path: &Path) -> io::Result<()> {
-        self.syncing("sync a folder")?.disk.sync(path)
+        self.syncing("sync a folder")
+            .inspect_err(|_| self.cluster.excuse_failed_sync(self.at, path))?
+            .disk
+            .sync(path)
     }
 }
 

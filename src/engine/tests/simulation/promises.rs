@@ -330,6 +330,13 @@ impl Cluster {
         // A rewrite does not say what it removes, so one that no pin is known to have held back counts as damage.
         // An entry has room for one stretch without a pin, so two are taken together with all that lies between.
         let mut was_unpinned = false;
+        // A copy that has had to stand in for a record with no position is searched like one with no record.
+        let mut oldest_first = valid.clone().collect::<Vec<_>>().into_iter().rev();
+        let was_unvouched = oldest_first
+            .clone()
+            .skip_while(|entry| entry.state.is_creating())
+            .any(|entry| entry.state.is_creating())
+            || oldest_first.find(|entry| entry.state.is_usable()).is_some_and(|entry| entry.held.is_some());
         let is_rewritten = node.wal.between(restart, Lsn::MAX).iter().any(|item| {
             let recorded = item
                 .after
@@ -337,10 +344,12 @@ impl Cluster {
                 .get(&invalid.name)
                 .filter(|it| it.entry.state.database == invalid.database);
             was_unpinned |= recorded.is_some_and(|it| it.entry.unpinned().is_some());
-            let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned && newest == usable;
+            let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned && !was_unvouched;
             matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);
-        is_pruned || is_rewritten || !node.has_wal_from(restart) || facts.is_from_standby
+        // Only a record says where an invalidated slot stood.
+        let is_forgotten = facts.has_outgrown_limit && facts.has_lost_track;
+        is_forgotten || is_pruned || is_rewritten || !node.has_wal_from(restart) || facts.is_from_standby
     }
 }

@@ -98,8 +98,10 @@ impl Cluster {
             }
             self.shutdown_checkpoint(at);
         }
-        if mode != Mode::Standby {
+        if self.leader.get() == at {
             self.excuse_restart(at);
+        }
+        if mode != Mode::Standby {
             self.open_for_writes(at);
         }
         Some(())

@@ -38,6 +38,8 @@ pub struct Facts {
     pub is_dropped: bool,
     /// It has been invalidated on a primary, with good cause.
     pub is_lost: bool,
+    /// Some node has invalidated it by max_slot_wal_keep_size.
+    pub has_outgrown_limit: bool,
     /// It was usable on the primary when slotguard invalidated it.
     pub had_good_copy: bool,
     /// It has been on a standby whose primary did not know of it, and so kept no catalog for it.
