@@ -178,6 +178,12 @@ impl Recorder {
             }
             pin = pin.or(stand_in);
         }
+        // A pin whose first save has failed is there, but holds nothing for the earlier records.
+        if pin.as_ref().is_some_and(|pin| !pin.is_stand_in() && !pin.holds(self.logged.horizon()))
+            && !world.skips("pin")
+        {
+            scope = Scope::Whole;
+        }
         pin.iter().for_each(|pin| pin.occupy(world));
         let protection = match pin {
             _ if !world.enabled() => Protection::Off,
