@@ -107,7 +107,8 @@ impl RecordReader {
             let newest = self.replayed.newest();
             let is_foreign =
                 newest.is_some_and(|newest| history.timeline_at(Lsn(newest.end.0 - 1)) != newest.timeline);
-            if replayed < saved_at || is_foreign {
+            // After a promotion the state goes on through this node's own records.
+            if (replayed < saved_at && world.end_of_wal() < saved_at) || is_foreign {
                 self.start_over(world, "it describes WAL that this node has not replayed");
             }
         }
