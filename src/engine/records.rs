@@ -10,6 +10,7 @@ use std::time::Duration;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Record, Unreadable};
 use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::slot::ANCHOR;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Moment};
 
@@ -190,9 +191,10 @@ impl RecordReader {
             // The last whole set came after the last restartpoint, which the server still has, or it came from
             // this node. Until then the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
-            // Crash recovery has ended in a checkpoint, but what it has replayed may still be there.
-            let replayed_from = world.shared().replay.first.get();
-            let next = if self.position < replayed_from { replayed_from.min(redo) } else { redo };
+            // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
+            let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
+            let earlier = by_anchor.into_iter().chain([world.shared().replay.first.get()]);
+            let next = earlier.filter(|&start| start > self.position).fold(redo, Lsn::min);
             self.position = next.min(self.scan_until);
         }
     }
