@@ -156,7 +156,10 @@ impl Cluster {
         self.check_losses();
         for name in GUARDED {
             let (slot, owed) = (self.node(primary).find(&name), self.owed(&name));
-            let is_there = owed.is_none() || owed == slot.map(|slot| slot.state.database);
+            // A node that has lost records may have put an earlier slot of that name in its place.
+            let is_there = owed.is_none_or(|owed| {
+                slot.is_some_and(|slot| slot.state.database == owed || self.facts_of(owed).has_lost_track)
+            });
             Promise::NothingIsDestroyed.require(is_there, || ("gone", name, owed));
             if let Some(slot) = slot.filter(|slot| slot.state.is_logical() && slot.state.is_valid()) {
                 // A consumer that has diverged is started afresh.

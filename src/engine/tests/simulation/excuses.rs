@@ -138,7 +138,8 @@ impl Cluster {
         // A failover that began no timeline looks like a restart: to other nodes until a record follows it, and to a
         // former primary of that timeline whose slots are still tagged as its own.
         let is_hidden = unrecorded_failovers(&node).any(|item| item.content == Content::ShutdownCheckpoint);
-        let is_like_restart = !begins_timeline && node.last_led == Some(node.prefix().timeline());
+        let is_noticed = begins_timeline && node.config.has_library;
+        let is_like_restart = !is_noticed && node.last_led == Some(node.prefix().timeline());
         if is_hidden || is_like_restart || node.has_invalid_anchor() {
             self.lose_track(&node);
         }

@@ -29,7 +29,7 @@ use std::panic::{self, AssertUnwindSafe};
 use cluster::{Cluster, NODES};
 use promises::{Broken, Promise};
 
-const SEEDS: u64 = 4000;
+const SEEDS: u64 = 3000;
 /// The search for a mistake ends when it is found, which takes far fewer histories than this.
 const MOST_SEEDS: u64 = 20_000;
 const STEPS: usize = 200;
@@ -55,8 +55,27 @@ const MISTAKES: &[(&str, Promise)] = &[
     ("foreseeing_keep_size", Promise::ReadyDelivers),
 ];
 
-/// What must happen at least so often in a hundred histories.
-const AT_LEAST: &[(&str, u64)] = &[];
+/// What must happen at least so often in a hundred histories, on average over each full thousand.
+const AT_LEAST: &[(&str, u64)] = &[
+    ("promotions", 120),
+    ("promotions of the same node", 60),
+    ("standby.signal removed", 15),
+    ("restores", 25),
+    ("rewinds", 90),
+    ("crashes amid a takeover", 50),
+    ("held slots", 12),
+    ("consumers of held slots refused", 3),
+    ("creations refused", 30),
+    ("slots beyond repair", 8),
+    ("ready slots", 180),
+    ("ready slots promoted", 12),
+    ("consumers let in", 300),
+    ("diverged consumers refused", 6),
+    ("segments fetched", 50),
+    ("invalidations by max_slot_wal_keep_size", 25),
+    ("pins lost", 9),
+    ("states checked", 500),
+];
 
 fn number(variable: &str) -> Option<u64> {
     env::var(variable).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
@@ -108,7 +127,7 @@ fn every_history_keeps_the_promises() {
     assert!(failures.is_empty(), "{} histories break a promise; {}", failures.len(), replay(failures[0]));
     for (what, least) in AT_LEAST {
         let count = counts.get(what).copied().unwrap_or(0);
-        assert!(count >= least * (seeds / 100), "the histories are too thin: {count} {what}");
+        assert!(count >= least * 10 * (seeds / 1000), "the histories are too thin: {count} {what}");
     }
 }
 

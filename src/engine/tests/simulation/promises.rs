@@ -215,7 +215,7 @@ impl Cluster {
                     .recorded
                     .get(&name)
                     .is_some_and(|it| it.entry.state.database == state.database);
-                let is_allowed = state.restart >= node.oldest_allowed() && state.confirmed <= node.end();
+                let is_allowed = state.restart >= node.oldest_allowed() && state.confirmed <= node.wal.end();
                 Promise::ReadyDelivers
                     .require(has_copy && is_recorded && is_allowed && node.config.has_plugin, || row);
             }
