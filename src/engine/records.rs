@@ -10,6 +10,7 @@ use std::time::Duration;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Record, Unreadable};
 use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::slot::ANCHOR;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Moment};
 
@@ -107,7 +108,8 @@ impl RecordReader {
             let newest = self.replayed.newest();
             let is_foreign =
                 newest.is_some_and(|newest| history.timeline_at(Lsn(newest.end.0 - 1)) != newest.timeline);
-            if replayed < saved_at || is_foreign {
+            // After a promotion the state goes on through this node's own records.
+            if (replayed < saved_at && world.end_of_wal() < saved_at) || is_foreign {
                 self.start_over(world, "it describes WAL that this node has not replayed");
             }
         }
@@ -189,7 +191,11 @@ impl RecordReader {
             // The last whole set came after the last restartpoint, which the server still has, or it came from
             // this node. Until then the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
-            self.position = redo.min(self.scan_until);
+            // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
+            let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
+            let earlier = by_anchor.into_iter().chain([world.shared().replay.first.get()]);
+            let next = earlier.filter(|&start| start > self.position).fold(redo, Lsn::min);
+            self.position = next.min(self.scan_until);
         }
     }
 

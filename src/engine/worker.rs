@@ -175,7 +175,7 @@ impl Primary {
         if let Some(takeover) = &mut self.takeover {
             pause = takeover.pass(world, lease.as_deref_mut().map(|lease| lease as _), asked, reloaded);
             // A record written now would say that the slots which are not known yet are gone.
-            if !takeover.has_read() {
+            if !takeover.knows_every_slot() {
                 return Ok(pause);
             }
         }

@@ -26,6 +26,7 @@ pub use self::review::has_conflicted;
 use crate::anchor::Anchor;
 use crate::backfill::Backfill;
 use crate::prerequisites::Prerequisites;
+use crate::recorder::pin;
 use crate::records::{Progress, RecordReader};
 use crate::slots::{self, SlotCache};
 use crate::timing::{MOMENT, TICK};
@@ -63,8 +64,8 @@ impl Follower {
     /// Goes on from the saved state, or starts at the last restartpoint.
     pub fn resume(world: &dyn World) -> Follower {
         let (anchor, loaded) = Anchor::load(world);
-        let records =
-            RecordReader::following(world, loaded.replayed, loaded.position.unwrap_or_else(|| world.redo()));
+        let from = loaded.position.or_else(|| pin::readable_unread(world)).unwrap_or_else(|| world.redo());
+        let records = RecordReader::following(world, loaded.replayed, from);
         let now = world.now();
         Follower {
             resumed_on: first_timeline(world, &records.replayed),
@@ -151,6 +152,12 @@ impl Follower {
     }
 
     fn apply(&mut self, world: &dyn World) -> Duration {
+        // An anchor that has been made since recovery ended holds no catalog, and a copy made now would vouch for rows
+        // that vacuum may have removed.
+        if !world.in_recovery() {
+            self.show_all(self.records.catching_up());
+            return Duration::ZERO;
+        }
         if let Err(fault) = world.failpoint("follower_apply").inspect_err(|fault| world.report(fault)) {
             self.show_all(fault.into());
             return TICK;

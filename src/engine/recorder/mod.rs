@@ -181,10 +181,20 @@ impl Recorder {
             }
             pin = pin.or(stand_in);
         }
+        // A pin whose first save has failed is there, but holds nothing for the earlier records.
+        if pin.as_ref().is_some_and(|pin| !pin.is_stand_in() && !pin.holds(self.logged.horizon()))
+            && !world.skips("pin")
+        {
+            scope = Scope::Whole;
+        }
         pin.iter().for_each(|pin| pin.occupy(world));
         let protection = match pin {
             _ if !world.enabled() => Protection::Off,
             None if needs_pin => Protection::Unpinned,
+            // Unlike the pin, the anchor holds WAL, so a checkpoint may invalidate it.
+            Some(ref pin) if needs_pin && pin.is_stand_in() && world.wal_keep_limit().is_some() => {
+                Protection::Unpinned
+            }
             _ => Protection::Pinned,
         };
         if self.whole.is_none_or(|(_, promised)| promised != protection) {
@@ -286,11 +296,14 @@ impl Recorder {
                 continue;
             }
             any = true;
-            // Another process may have written it since, and the slot have been dropped and made again.
-            let adopted = tags::update(world, &local.slot, |tag| {
-                if tag.is_recorded() {
-                    tags::mark_recorded(world, tag, &local.slot);
-                }
+            // The copy on disk may be in a state whose catalog is gone. Only the anchor's records make up for that.
+            let adopted = world.save_slot(&local.slot).and_then(|()| {
+                // Another process may have written it since, and the slot have been dropped and made again.
+                tags::update(world, &local.slot, |tag| {
+                    if tag.is_recorded() {
+                        tags::mark_recorded(world, tag, &local.slot);
+                    }
+                })
             });
             if let Err(fault) = adopted {
                 world.report(&fault);

@@ -8,7 +8,7 @@ use slotguard_model::fork::Fork;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Entry, Hold, Unpinned};
 use slotguard_model::replayed::{ReplayedSlot, ReplayedSlots};
-use slotguard_model::slot::{HELD_PLUGIN, Persistency, SlotId, SlotState};
+use slotguard_model::slot::{HELD_PLUGIN, Invalidation, Persistency, SlotId, SlotState};
 use slotguard_model::tag::{Tag, TagKind, Tagged};
 use slotguard_model::{Lsn, Name, Timeline};
 
@@ -74,7 +74,12 @@ impl Ending {
             forget_undecodable(world, &mut replayed);
         }
         let promoted = world.shared().replay.is_archive_recovery.get();
-        let is_inherited = |local: &LocalSlot| local.tagged.is_copy() || local.state().plugin == HELD_PLUGIN;
+        // A tag of an earlier timeline may be all that is left of a promotion, if the worker never ran on the standby.
+        let timeline = world.timeline();
+        let is_inherited = |local: &LocalSlot| {
+            local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline))
+                || local.state().plugin == HELD_PLUGIN
+        };
         let inherits = promoted || anchor::is_present(world) || local.iter().any(is_inherited);
         let by_history = match replayed.newest() {
             Some(newest) => history.fork_from(newest.timeline),
@@ -87,7 +92,6 @@ impl Ending {
         let restarts = records.restarts.filter(|_| !promoted);
         let at = last_promotion.max(restarts.map(|(first, _)| first));
         let latest_at = at.max(restarts.map(|(_, last)| last));
-        let timeline = world.timeline();
         let same_timeline = at.filter(|_| !promoted).map(|lsn| Fork { lsn, from: timeline, to: timeline });
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
@@ -99,6 +103,10 @@ impl Ending {
     fn unpinned(&self) -> Option<Unpinned> {
         let at = self.latest_at?;
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
+    }
+
+    fn unpinned_since(&self, from: Lsn) -> Unpinned {
+        Unpinned { from, until: self.latest_at.map(|at| at.max(from)) }
     }
 
     fn hold(&self, state: &SlotState, earlier: Option<Hold>, unpinned: Option<Unpinned>) -> Option<Hold> {
@@ -137,12 +145,15 @@ impl Ending {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
             (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
-            (_, _, Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            (_, Some(_), Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
+            (_, None, Some(entry)) => {
+                self.as_it_is(world, local, entry, Some(self.unpinned_since(entry.state.confirmed)))
+            }
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
             (_, None, None) if local.is_recorded() || local.tagged == Tagged::Damaged => {
-                let from = local.state().confirmed;
-                self.unrecorded(world, local, Some(Unpinned { from, until: self.at.map(|at| at.max(from)) }))
+                self.unrecorded(world, local, Some(self.unpinned_since(local.state().confirmed)))
             }
             // A user's slot that has streamed on this standby may stream on past the fork. Any other position beyond
             // the fork means something else on this timeline, and the server would skip up to it.
@@ -182,7 +193,7 @@ impl Ending {
             was_open && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
-            Plan::Retag(Box::new(Tag { kind, fork: None, ..tag }))
+            Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))
         };
         Some(match (&local.tagged, tag) {
             // pg_createsubscriber has made a new cluster of a standby.
@@ -191,7 +202,10 @@ impl Ending {
                 false => Plan::Retag(Box::new(Tag { mark: tag.mark, ..Tag::new(tag.id, world.system_id()) })),
             },
             (_, Some(tag))
-                if has_been_used && (tag.kind == TagKind::Copy || (self.promoted && tag.is_recorded())) =>
+                if self.inherits
+                    && has_been_used
+                    && tag.is_recorded()
+                    && !tag.is_recorded_on(world.timeline()) =>
             {
                 own(tag.clone())
             }
@@ -204,6 +218,8 @@ impl Ending {
             }
             // The recorder gives it a tag.
             (Tagged::Damaged | Tagged::Unreadable(_), _) if has_been_used => Plan::Leave,
+            // Only its tag can tell whether that record is of this slot.
+            (Tagged::Unreadable(problem), _) if recorded.is_some() => Plan::Undecided(Fault::new(problem)),
             _ if !self.inherits => Plan::Leave,
             (Tagged::Unreadable(problem), _) => Plan::Undecided(Fault::new(problem)),
             _ => return None,
@@ -232,6 +248,18 @@ impl Ending {
             };
             let entry = Entry { state, held: self.hold(&state, None, None), ..entry };
             return with_own_snapshot(world, entry)
+                .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
+        }
+        // The primary could not read the slot's snapshot, and logged it with no position. The copy is still good, unless
+        // the catalog has moved on.
+        if entry.state.is_creating()
+            && state.is_usable()
+            && state.plugin != HELD_PLUGIN
+            && state.same_two_phase(&entry.state)
+            && local.tagged.id() == Some(entry.id)
+        {
+            let held = self.hold(state, entry.held, Some(self.unpinned_since(state.confirmed)));
+            return with_own_snapshot(world, Entry { state: *state, held, ..entry })
                 .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
         }
         let earlier = local
@@ -267,7 +295,7 @@ impl Ending {
         };
         let between = left.zip(self.at).filter(|(left, at)| left < at);
         if between.is_some() && world.skips("repeated_promotions") {
-            entry.state = entry.state.invalidated_by(slotguard_model::slot::Invalidation::WalRemoved);
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
         }
         let between = between.map(|(from, at)| Unpinned { from, until: Some(at) });
         with_own_snapshot(world, entry).map_or_else(Plan::Undecided, |entry| {
@@ -288,9 +316,13 @@ impl Ending {
         &self,
         world: &dyn World,
         local: &LocalSlot,
-        entry: Entry,
+        mut entry: Entry,
         unpinned: Option<Unpinned>,
     ) -> Plan {
+        // The slot has been held, and neither its tag nor any record says what it was.
+        if entry.state.plugin == HELD_PLUGIN {
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
+        }
         // A position beyond an earlier fork is one that this node has handed out itself.
         let beyond = self.at.filter(|&at| entry.state.confirmed > at);
         let earlier = entry.held.unwrap_or_default();

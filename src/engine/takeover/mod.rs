@@ -82,10 +82,18 @@ impl Takeover {
         let promoted = replay.is_archive_recovery.get();
         let records = match loaded.position {
             position if promoted => {
-                let from = position.or(replay.first.get().get()).or(world.replayed());
+                let from = position
+                    .or_else(|| pin::readable_unread(world))
+                    .or(replay.first.get().get())
+                    .or(world.replayed());
                 RecordReader::following(world, loaded.replayed, from.unwrap_or_else(|| world.redo()))
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
+            // The checkpoint that has ended crash recovery is the fork, so the reader must get that far.
+            None if anchor::is_present(world) => {
+                let from = replay.first.get().get().unwrap_or_else(|| world.redo());
+                RecordReader::between(None, from, world.end_of_records())
+            }
             None => records_of_crash_recovery(world),
         };
         Takeover { reads_on: promoted, ..Takeover::new(world, records, Prerequisites::new(anchor)) }
@@ -107,8 +115,12 @@ impl Takeover {
         }
     }
 
-    /// Whether it is known which slots there are to be.
-    pub fn has_read(&self) -> bool {
+    /// Whether it is known which slots there are to be, and what to log of each.
+    pub fn knows_every_slot(&self) -> bool {
+        self.has_read() && !self.held.values().any(HeldSlot::is_unknown)
+    }
+
+    fn has_read(&self) -> bool {
         self.ending.is_some()
     }
 
