@@ -18,13 +18,14 @@ use self::finding::{Finding, drop_slot, error, set_and_reload, set_and_restart, 
 use super::orphans::{self, SyncSlot};
 use super::{may_read, two_phase};
 use crate::server::error::OrRaise;
+use crate::server::node::NODE;
 use crate::server::{plugins, settings};
 use slotguard_pg::{server, slots, wal};
 
 type Check = fn(&StatusRows) -> Vec<Finding>;
 
 /// Each check's name, and its message when it finds nothing.
-const CHECKS: [(&str, &str, Check); 20] = [
+const CHECKS: [(&str, &str, Check); 21] = [
     ("enabled", "slotguard is enabled", enabled),
     ("wal_level", "wal_level is logical", wal_level),
     ("hot_standby", "hot_standby is on", hot_standby),
@@ -38,6 +39,7 @@ const CHECKS: [(&str, &str, Check); 20] = [
     ("unguarded_slots", "every persistent logical slot is guarded", unguarded_slots),
     ("ready", "every guarded slot is ready", ready),
     ("held", "no slot is held", held),
+    ("refused", "no consumer has been refused for its position", refused),
     ("plugins", "every guarded slot's plugin can be used", plugins),
     ("server_sync", "the server's own slot sync is off", server_sync),
     ("two_phase", "no slot is unsafe under the server's own slot sync", two_phase),
@@ -195,6 +197,24 @@ fn held(status: &StatusRows) -> Vec<Finding> {
         error(message, remedy(reason))
     };
     held.map(finding).collect()
+}
+
+fn refused(status: &StatusRows) -> Vec<Finding> {
+    let finding = |local: slotguard_model::copy::LocalSlot| {
+        let name = local.slot.name();
+        let at =
+            super::status::refused_at(&local).filter(|_| status.get(&name).is_some_and(|row| !row.held))?;
+        let fork = slotguard_engine::divergence::tested_fork(NODE, &local)?.lsn;
+        let message = format!(
+            "the consumer of slot \"{name}\" was refused at {}, and has confirmed nothing beyond the fork at {fork}",
+            server::format_time(at)
+        );
+        let hint = format!(
+            "The server's log has the reason. If the consumer is ahead of the failover, set it back to {fork}, or to let it skip what it lacks: SELECT slotguard.accept_position('{name}');"
+        );
+        Some(error(message, hint))
+    };
+    slotguard_engine::slots::all_with_tags(NODE).into_iter().filter_map(finding).collect()
 }
 
 /// A reason's hint, as a statement where there is one.

@@ -1,6 +1,6 @@
-//! `enable_failover()` and `disable_failover()`.
+//! `enable_failover()`, `disable_failover()` and `accept_position()`.
 //!
-//! Neither takes the slot from its consumer. The mark is in the tag, and the server's flag is one
+//! None takes the slot from its consumer. The mark is in the tag, and the server's flag is one
 //! assignment under the slot's spinlock, which a running walsender reads afresh.
 
 use crate::server::node::NODE;
@@ -19,8 +19,9 @@ use crate::server::error::{Error, OrRaise};
 use crate::server::settings;
 use crate::server::shared::memory;
 use slotguard_engine::ask::Ticket;
-use slotguard_engine::tags;
+use slotguard_engine::slots::with_tag;
 use slotguard_engine::timing::MOMENT;
+use slotguard_engine::{divergence, tags};
 use slotguard_pg::log::Message;
 use slotguard_pg::slots::{self, Persistency, Slot};
 use slotguard_pg::wait::{self, Awaited};
@@ -62,6 +63,29 @@ fn disable_failover(slot_name: Option<String>) {
         Ok(())
     };
     disabled().or_raise();
+}
+
+#[pg_extern(sql = false)]
+fn accept_position(slot_name: Option<String>) {
+    let accepted = || -> Result<(), Error> {
+        may_change_primary("accept_position")?;
+        let name = given("slot_name", slot_name)?;
+        refuse_held(&name)?;
+        let slot = look_up(&name)?;
+        let Some(fork) = divergence::tested_fork(NODE, &with_tag(NODE, slot)) else {
+            Message::new(format!(
+                "the consumer of replication slot \"{name}\" may start at any position already"
+            ))
+            .notice();
+            return Ok(());
+        };
+        divergence::forget_fork(NODE, &slot)?;
+        let text = format!("slotguard: a position beyond {} has been accepted for slot \"{name}\"", fork.lsn);
+        Message::new(text).log();
+        Ticket::draw(NODE).status(NODE);
+        Ok(())
+    };
+    accepted().or_raise();
 }
 
 /// The worker owns the tag and the flags of a held slot, and of one that it has not looked at yet.

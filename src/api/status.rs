@@ -1,5 +1,7 @@
 //! The `status` view, and `failover_ready()`.
 
+use std::collections::BTreeMap;
+
 use crate::server::node::NODE;
 use pgrx::prelude::*;
 use slotguard_engine::shared::Phase;
@@ -9,6 +11,7 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::ANCHOR;
 use slotguard_model::status::{StatusRow, StatusRows};
+use slotguard_model::{Name, Timestamp};
 
 use super::{may_read, sql_lsn, two_phase};
 use crate::server::error::OrRaise;
@@ -39,6 +42,11 @@ pub fn current() -> StatusRows {
         status.fail(Reason::WorkerDown);
         status
     })
+}
+
+/// When the slot's consumer was last refused, unless one has been admitted since.
+pub fn refused_at(local: &LocalSlot) -> Option<Timestamp> {
+    NODE.per_slot()[local.slot.index].refused_at(local.slot.name())
 }
 
 /// The detail and the hint. A slot that is ready may have a remark.
@@ -73,10 +81,15 @@ fn status() -> TableIterator<
         name!(recorded_lsn, Option<i64>),
         name!(recorded_at, Option<i64>),
         name!(held, bool),
+        name!(fork_lsn, Option<i64>),
+        name!(refused_at, Option<i64>),
     ),
 > {
     may_read().or_raise();
-    let rows = current().rows.into_iter().map(|row| {
+    let (rows, all) = (current().rows, slots::all_with_tags(NODE));
+    let by_name: BTreeMap<Name, &LocalSlot> = all.iter().map(|local| (local.slot.name(), local)).collect();
+    let rows = rows.into_iter().map(|row| {
+        let local = by_name.get(&row.state.name).copied();
         let (state, (detail, hint)) = (row.state, explain(&row).unzip());
         (
             state.name.to_string(),
@@ -94,6 +107,8 @@ fn status() -> TableIterator<
             row.recorded.and_then(|(lsn, _)| sql_lsn(lsn)),
             row.recorded.map(|(_, at)| at.0),
             row.held,
+            local.and_then(|local| slots::tested_fork(NODE, local)).and_then(|fork| sql_lsn(fork.lsn)),
+            local.and_then(refused_at).map(|at| at.0),
         )
     });
     TableIterator::new(rows.collect::<Vec<_>>())

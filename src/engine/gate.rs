@@ -1,8 +1,8 @@
 //! The gate: what a consumer's own process checks before it decodes from a slot, or makes one.
 //!
-//! Its part of the safety argument: nobody reads from a slot that the worker has not made final, no client can
-//! take the name of a slot that this node has yet to make, and no consumer starts at a position that it read on
-//! a timeline which this node has left. Every wait here ends in a refusal if it lasts, and never in a way in.
+//! Its part of the safety argument: nobody reads from a slot that the worker has not made final, and no client can
+//! take the name of a slot that this node has yet to make. Every wait here ends in a refusal if it lasts, and never in
+//! a way in. The consumer's position is tested in `divergence`.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -11,15 +11,15 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::Entry;
-use slotguard_model::slot::{ANCHOR, Slot};
+use slotguard_model::slot::ANCHOR;
 use slotguard_model::tag::Tagged;
 use slotguard_model::{Lsn, Moment, Name};
 
 use crate::ask::{self, Ticket};
 use crate::shared::Phase;
 use crate::timing::TICK;
-use crate::world::{Fault, LogLine, Published, World};
-use crate::{anchor, slots, tags};
+use crate::world::{Fault, Published, World};
+use crate::{anchor, slots};
 
 /// How long after the first client has come the records are waited for, with a worker and without.
 const READ_WITHIN: Duration = Duration::from_secs(30);
@@ -40,15 +40,24 @@ pub enum Refusal {
     /// The worker has not read the records yet.
     NotTakenOver(Name),
     Held(Name, Box<Reason>),
-    /// The consumer asks for `start`, which it must have read beyond the fork.
+    /// The consumer comes with `position`, which it must have read beyond the fork.
     Diverged {
         slot: Name,
-        start: Lsn,
+        claim: Claim,
+        position: Lsn,
         fork: Fork,
         confirmed: Lsn,
     },
     /// With no tag to go by, neither the gate nor the barrier could do its work.
     TagUnreadable(Fault),
+}
+
+/// How a consumer comes with a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    Start,
+    Advance,
+    Confirmation,
 }
 
 fn phase(world: &dyn World) -> Option<Phase> {
@@ -161,57 +170,6 @@ pub fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
             }
         }
         _ => Ok(()),
-    }
-}
-
-/// A consumer asks to start at `start`. START_REPLICATION names no timeline: a position that was read on the old
-/// timeline beyond the fork means something else on this one, and the server would silently skip up to it.
-///
-/// Returns the refusal that `slotguard.on_divergence = warning` has turned into a warning, if there is one.
-pub fn check_start(world: &dyn World, local: &LocalSlot, start: Lsn) -> Result<Option<Refusal>, Refusal> {
-    let fork = slots::open_fork(world, local).filter(|fork| phase(world).is_some() && fork.is_passed(start));
-    let Some(fork) = fork else { return Ok(None) };
-    let refusal =
-        Refusal::Diverged { slot: local.slot.name(), start, fork, confirmed: local.state().confirmed };
-    if !world.refuses_divergence() {
-        return Ok(Some(refusal));
-    }
-    undo_two_phase(world, &local.slot, start);
-    Err(refusal)
-}
-
-/// The refused command may have switched two_phase on, at its own bad position.
-fn undo_two_phase(world: &dyn World, slot: &Slot, start: Lsn) {
-    if slot.state.two_phase && slot.state.two_phase_at == start {
-        world.change_slot(slot, &mut |slot| {
-            (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE)
-        });
-        world.save_slot(slot).unwrap_or_else(|fault| world.report(&fault));
-    }
-}
-
-/// The position up to which this process may decode from `local` before it must call [`pass_fork`]. Up to there a
-/// consumer needs nothing to be written.
-pub fn free_until(world: &dyn World, local: &LocalSlot) -> Lsn {
-    let at_fork = slots::open_fork(world, local).filter(|_| !world.in_recovery());
-    at_fork.map_or(Lsn::MAX, |fork| fork.lsn)
-}
-
-/// This process is about to decode past the fork. From here on the slot's position may be one of this timeline,
-/// and the tag must say that the slot is this node's.
-///
-/// `is_consumer`: it is the slot's consumer, which has started at or below the fork, and not somebody who peeks or
-/// advances. Its positions are this timeline's from now on, so the fork is forgotten. The standbys must hear of
-/// that before it gets any, or a second failover would take it for one that had diverged: see [`recorded`].
-pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
-    let written = tags::update(world, slot, |tag| {
-        if tag.is_recorded() {
-            tags::mark_recorded(world, tag, slot);
-        }
-        tag.fork.take_if(|_| is_consumer);
-    });
-    if let Err(fault) = written {
-        world.log(LogLine::warning(format!("slotguard: {fault}")));
     }
 }
 

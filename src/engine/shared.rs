@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::SlotState;
-use slotguard_model::{Lsn, Moment, Timeline, Timestamp, Xid};
+use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
 use zerocopy::FromBytes;
 
 #[derive(Default, FromBytes)]
@@ -86,6 +86,8 @@ pub struct TakeoverState {
     /// Set, to when the records were read, while some slot is held only until the worker gets round to it.
     pub settling_since: AtomicMoment,
     /// The fork that this node's copies have come through. `fork_to` is stored last.
+    /// No slot's consumer is tested against a fork any more.
+    pub all_forks_passed: Flag,
     fork_lsn: AtomicLsn,
     fork_from: AtomicU32,
     fork_to: AtomicU32,
@@ -140,6 +142,9 @@ pub struct PerSlot {
     pub digest_at: AtomicMoment,
     /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
     pub last_used: AtomicTime,
+    /// The slot whose consumer has been refused, and when.
+    refused: Fingerprint,
+    refused_at: AtomicTime,
 }
 
 /// A flag on a slot. A mere boolean would pass to another slot that took the same place in the array.
@@ -163,6 +168,15 @@ impl Fingerprint {
 }
 
 impl PerSlot {
+    pub fn set_refused(&self, name: Name, at: Option<Timestamp>) {
+        at.into_iter().for_each(|at| self.refused_at.set(at));
+        self.refused.set(at.map(|_| name));
+    }
+
+    pub fn refused_at(&self, name: Name) -> Option<Timestamp> {
+        self.refused_at.get().filter(|_| self.refused.matches(name))
+    }
+
     pub fn set_copy(&self, state: Option<&SlotState>) {
         self.copy.set(state.map(|state| (state.name, state.restart, state.confirmed)));
     }

@@ -6,7 +6,7 @@ use slotguard_model::Xid;
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::{Invalidation, Mark, Persistency, Slot};
-use slotguard_model::tag::Tagged;
+use slotguard_model::tag::{TagKind, Tagged};
 
 use crate::tags;
 use crate::world::World;
@@ -29,6 +29,17 @@ pub fn all_with_tags(world: &dyn World) -> Vec<LocalSlot> {
 /// On a primary: the fork that the slot's consumer has yet to start at or below.
 pub fn open_fork(world: &dyn World, local: &LocalSlot) -> Option<Fork> {
     local.tag()?.open_fork(local.state().confirmed, &world.history())
+}
+
+/// The same, or else the fork that the consumer has yet to confirm a position beyond.
+pub fn tested_fork(world: &dyn World, local: &LocalSlot) -> Option<Fork> {
+    let unconfirmed = || {
+        local
+            .tag()
+            .filter(|tag| tag.kind == TagKind::Unrecorded || tag.is_recorded_on(world.timeline()))?
+            .unconfirmed
+    };
+    open_fork(world, local).or_else(unconfirmed)
 }
 
 fn mark(local: &LocalSlot) -> Mark {

@@ -49,6 +49,8 @@ pub fn mark_recorded(world: &dyn World, tag: &mut Tag, slot: &Slot) {
     let timeline = world.timeline();
     if !tag.is_recorded_on(timeline) {
         tag.fork = tag.open_fork(slot.state.confirmed, &world.history());
+        let has_been_recorded = tag.is_recorded();
+        tag.unconfirmed.take_if(|_| has_been_recorded);
         tag.kind = TagKind::Recorded { timeline, since: world.end_of_wal() };
     }
 }

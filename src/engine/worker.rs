@@ -9,6 +9,7 @@ use slotguard_model::status::StatusRows;
 
 use crate::announce::Announcer;
 use crate::follower::Follower;
+use crate::handed_out;
 use crate::lease::duties::Duties;
 use crate::recorder::{Inheritance, Recorder};
 use crate::shared::Phase;
@@ -184,6 +185,10 @@ impl Primary {
         }
         let scope = if world.shared().worker.wants_whole.swap(false) { Scope::Whole } else { Scope::Changes };
         pause = pause.min(self.record(world, lease, scope, asked || reloaded)?);
+        let is_settled = self.takeover.is_none() && self.recorder.is_current();
+        if is_settled && handed_out::is_wanted(world) && !self.recorder.has_forks(world) {
+            handed_out::forget_all(world);
+        }
         // Until the file says what this node has found out, only the anchor's state does.
         let is_stored = lease.is_none() || self.recorder.membership.is_some();
         if is_stored

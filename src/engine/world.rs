@@ -238,6 +238,8 @@ pub trait Files {
     fn list_folder(&self, path: &Path) -> io::Result<Vec<String>>;
     /// Writes `bytes` at `offset`, in a file that is made if need be and never cut short, and syncs the file.
     fn write_file(&self, path: &Path, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// Adds `bytes` to the end of a file that is made if need be, and returns where they end. It syncs nothing.
+    fn append_to_file(&self, path: &Path, bytes: &[u8]) -> io::Result<u64>;
     fn rename_file(&self, from: &Path, to: &Path) -> io::Result<()>;
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     fn sync_folder(&self, path: &Path) -> io::Result<()>;

@@ -34,6 +34,18 @@ impl Command {
     }
 }
 
+/// The end of the WAL in the DataRow message that answers IDENTIFY_SYSTEM. It is the third column.
+pub fn identified_position(row: &[u8]) -> Option<Lsn> {
+    let mut rest = row.get(2..)?;
+    let mut columns = std::iter::from_fn(|| {
+        let (length, after) = rest.split_first_chunk()?;
+        let column;
+        (column, rest) = after.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+        Some(column)
+    });
+    columns.nth(2).map(position)
+}
+
 /// The server keeps the low 32 bits of each half.
 fn position(word: &[u8]) -> Lsn {
     let mut halves = word.split(|&byte| byte == b'/').map(|half| {
@@ -58,6 +70,13 @@ mod tests {
             let start = Command::StartLogical { slot, at: Lsn::from_halves(0x1A, 0xB8) };
             assert_eq!(Command::read(command.as_bytes()), start);
         }
+    }
+
+    #[test]
+    fn the_position_is_read_from_the_answer_to_identify_system() {
+        let row = b"\0\x04\0\0\0\x0277\0\0\0\x012\0\0\0\x051A/B8\xff\xff\xff\xff";
+        assert_eq!(identified_position(row), Some(Lsn::from_halves(0x1A, 0xB8)));
+        assert_eq!(identified_position(&row[..15]), None);
     }
 
     #[test]

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Lsn, Timeline};
 
+const RECORD_HEADER: u64 = 24;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fork {
     /// The end of the last record that both timelines share.
@@ -13,10 +15,10 @@ pub struct Fork {
 }
 
 impl Fork {
-    /// Whether a consumer that has got nothing since the fork, and asks for `start`, must have read
-    /// that on the old timeline.
-    pub fn is_passed(&self, start: Lsn) -> bool {
-        start > self.lsn
+    /// Whether a consumer can have `position` only from a record that comes after the fork. Many clients add one to
+    /// their last position, but no record is shorter than its header.
+    pub fn is_passed(&self, position: Lsn) -> bool {
+        position.0 >= self.lsn.0 + RECORD_HEADER
     }
 }
 
@@ -82,8 +84,8 @@ mod tests {
     }
 
     #[test]
-    fn only_a_start_beyond_the_fork_has_passed_it() {
+    fn only_a_position_that_a_later_record_can_end_at_has_passed_it() {
         let fork = history().fork_from(Timeline(1)).unwrap();
-        assert!(!fork.is_passed(Lsn(100)) && fork.is_passed(Lsn(101)));
+        assert!(!fork.is_passed(Lsn(101)) && !fork.is_passed(Lsn(123)) && fork.is_passed(Lsn(124)));
     }
 }

@@ -76,7 +76,7 @@ pub struct Tag {
 
 impl From<Tag> for tag::Tag {
     fn from(Tag { id, system_id, kind, inherited, mark, fork, highest, lost }: Tag) -> tag::Tag {
-        tag::Tag { id, system_id, kind, inherited, mark, fork, highest, lost, held: None }
+        tag::Tag { id, system_id, kind, inherited, mark, fork, unconfirmed: None, highest, lost, held: None }
     }
 }
 

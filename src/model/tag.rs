@@ -62,6 +62,8 @@ pub struct Tag {
     pub mark: Mark,
     /// Set from a promotion until the consumer, having started at or below the fork, reads on past it.
     pub fork: Option<Fork>,
+    /// From then until the consumer has confirmed a position beyond it. No record has this.
+    pub unconfirmed: Option<Fork>,
     pub highest: Option<HighestConfirmed>,
     /// Why the takeover has invalidated the slot.
     pub lost: Option<String>,
@@ -78,6 +80,7 @@ impl Tag {
             inherited: false,
             mark: Mark::None,
             fork: None,
+            unconfirmed: None,
             highest: None,
             lost: None,
             held: None,
@@ -104,7 +107,7 @@ impl Tag {
     /// that this node had on an earlier timeline, that is known before it has been written into the tag.
     pub fn open_fork(&self, confirmed: Lsn, history: &History) -> Option<Fork> {
         let TagKind::Recorded { timeline, .. } = self.kind else { return self.fork };
-        self.fork.or(history.fork_from(timeline).filter(|fork| confirmed <= fork.lsn))
+        self.fork.or(history.fork_from(timeline).filter(|fork| !fork.is_passed(confirmed)))
     }
 }
 

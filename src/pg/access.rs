@@ -10,6 +10,12 @@ pub fn may_change_slots() -> bool {
     unsafe { pg_sys::has_rolreplication(pg_sys::GetUserId()) || pg_sys::superuser() }
 }
 
+/// The OID of the current role.
+pub fn role() -> u32 {
+    // SAFETY: reads a global, which is set before a client's first command.
+    unsafe { pg_sys::GetUserId() }.to_u32()
+}
+
 pub fn is_monitor() -> bool {
     // SAFETY: called from SQL functions, in a transaction.
     unsafe { pg_sys::has_privs_of_role(pg_sys::GetUserId(), pg_sys::ROLE_PG_MONITOR.into()) }

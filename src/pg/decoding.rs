@@ -1,9 +1,10 @@
 //! Logical decoding contexts: a consumer's, and the one that finds a new slot's start.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::marker::PhantomData;
 
-use pgrx::{pg_guard, pg_sys};
+use pgrx::{pg_guard, pg_sys, pgrx_extern_c_guard};
 use slotguard_model::fork::History;
 use slotguard_model::{Lsn, Name, Timeline, Xid};
 
@@ -24,6 +25,23 @@ pub struct Decoding<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DecodingId(usize);
 
+/// A message that an output plugin has written.
+#[derive(Clone, Copy)]
+pub struct Output {
+    /// The position that the consumer gets with it.
+    pub position: Lsn,
+    /// The start of the record that is being decoded.
+    pub record: Lsn,
+    pub length: usize,
+}
+
+type Watcher = fn(Output);
+
+thread_local! {
+    /// The watcher of the context that is being decoded with, and the server's own writer.
+    static WATCHER: Cell<Option<(Watcher, pg_sys::LogicalOutputPluginWriterWrite)>> = const { Cell::new(None) };
+}
+
 impl<'a> Decoding<'a> {
     /// # Safety
     /// The server is decoding with `context`, and stays between two records during `'a`.
@@ -33,6 +51,32 @@ impl<'a> Decoding<'a> {
 
     pub fn id(self) -> DecodingId {
         DecodingId(self.context.addr())
+    }
+
+    /// Whether it only moves the slot, as pg_replication_slot_advance does.
+    pub fn is_fast_forward(self) -> bool {
+        // SAFETY: the context is live.
+        unsafe { (*self.context).fast_forward }
+    }
+
+    /// Has `watcher` called before each message goes to the consumer. Once for a context.
+    pub fn on_output(self, watcher: Watcher) {
+        unsafe extern "C-unwind" fn write(
+            context: *mut pg_sys::LogicalDecodingContext,
+            position: u64,
+            xid: pg_sys::TransactionId,
+            is_last: bool,
+        ) {
+            let Some((watcher, Some(original))) = WATCHER.get() else { return };
+            // SAFETY: the server calls this as it would its own writer, with the message in `out`.
+            unsafe {
+                let (record, length) = (Lsn((*(*context).reader).ReadRecPtr), (*(*context).out).len as usize);
+                pgrx_extern_c_guard(|| watcher(Output { position: Lsn(position), record, length }));
+                original(context, position, xid, is_last);
+            }
+        }
+        // SAFETY: the context is live. A process holds one slot at a time, and so decodes with one context.
+        WATCHER.set(Some((watcher, unsafe { (&raw mut (*self.context).write).replace(Some(write)) })));
     }
 
     /// Calls `ended` when the server frees the context, be it after an error or not.

@@ -1,7 +1,7 @@
 //! What can go wrong for a client, and the words for it.
 
 use pgrx::PgSqlErrorCode::*;
-use slotguard_engine::gate::Refusal;
+use slotguard_engine::gate::{Claim, Refusal};
 use slotguard_engine::world::Fault;
 use slotguard_model::fork::Fork;
 use slotguard_model::lease::Doubt;
@@ -168,20 +168,26 @@ fn refused(refusal: Refusal) -> Message {
             .detail(reason.detail())
             .hint(reason.hint()),
         Refusal::TagUnreadable(fault) => Error::Fault(fault).message(),
-        Refusal::Diverged { slot, start, fork, confirmed } => {
+        Refusal::Diverged { slot, claim, position, fork, confirmed } => {
             let Fork { lsn, from, to } = fork;
-            let hint = if confirmed <= lsn {
+            let accept = format!("SELECT slotguard.accept_position('{slot}')");
+            let hint = if fork.is_passed(confirmed) {
                 format!(
-                    "Undo what the consumer received after {lsn}, and start it at {lsn}. On a subscriber: disable the subscription, run SELECT pg_replication_origin_advance('pg_' || oid, '{lsn}') FROM pg_subscription WHERE subslotname = '{slot}', and enable it. For any other client: set its stored position to {lsn}."
+                    "The slot has been moved on to {confirmed}, and cannot send what came before. If the consumer did get everything since {lsn} from this server, run {accept}. Otherwise it needs a new initial copy."
                 )
             } else {
                 format!(
-                    "The slot has been moved on to {confirmed}, and cannot send what came before. If the consumer did get everything since {lsn} from this server, let it in once with slotguard.on_divergence = warning. Otherwise it needs a new initial copy."
+                    "Undo what the consumer received after {lsn}, and start it at {lsn}. On a subscriber: disable the subscription, run SELECT pg_replication_origin_advance('pg_' || oid, '{lsn}') FROM pg_subscription WHERE subslotname = '{slot}', and enable it. For any other client: set its stored position to {lsn}. If the position is from this server, or the gap does not matter, run {accept}."
                 )
+            };
+            let does = match claim {
+                Claim::Start => "asks to start at",
+                Claim::Advance => "asks to advance the slot to",
+                Claim::Confirmation => "has confirmed",
             };
             wrong_state(format!("the consumer of replication slot \"{slot}\" is ahead of the failover"))
                 .detail(format!(
-                    "It asks to start at {start}, but timeline {to} forked off timeline {from} at {lsn}. It has transactions that this server never had, and starting there would skip ones that it has."
+                    "It {does} {position}, but timeline {to} forked off timeline {from} at {lsn}. It has transactions that this server never had, and going on from there would skip ones that it has."
                 ))
                 .hint(hint)
         }

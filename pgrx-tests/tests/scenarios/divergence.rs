@@ -9,7 +9,7 @@ use crate::held_fixtures::assert_held;
 /// The consumer reads `key`, which the standby never gets, and the standby is promoted. Returns the
 /// consumer's position.
 #[track_caller]
-fn diverge(primary: &Node, standby: &Node, link: &Link, key: i64) -> Lsn {
+pub fn diverge(primary: &Node, standby: &Node, link: &Link, key: i64) -> Lsn {
     let mut consumer = primary.consumer("s").confirming(Confirm::Commits).start();
     consumer.read_all();
     consumer.confirm_all();
@@ -23,12 +23,12 @@ fn diverge(primary: &Node, standby: &Node, link: &Link, key: i64) -> Lsn {
 
 /// Commits keys until the WAL has passed `position`.
 #[track_caller]
-fn write_past(node: &Node, first_key: i64, position: Lsn) {
+pub fn write_past(node: &Node, first_key: i64, position: Lsn) {
     node.write((first_key..).take_while(|&key| key < first_key + 3 || node.insert_lsn() <= position));
 }
 
 #[track_caller]
-fn assert_refused(node: &Node, start: Lsn, fork: Lsn, (from, to): (u32, u32)) -> Notice {
+pub fn assert_refused(node: &Node, start: Lsn, fork: Lsn, (from, to): (u32, u32)) -> Notice {
     let Err(error) = node.consumer("s").from(start).try_start() else {
         panic!("a start at {start} is let in, with the fork at {fork}")
     };
@@ -41,7 +41,7 @@ fn assert_refused(node: &Node, start: Lsn, fork: Lsn, (from, to): (u32, u32)) ->
 
 /// Returns the keys, and the position after them. Confirms nothing.
 #[track_caller]
-fn read_from(node: &Node, start: Lsn) -> (Vec<i64>, Lsn) {
+pub fn read_from(node: &Node, start: Lsn) -> (Vec<i64>, Lsn) {
     let mut consumer = node.consumer("s").from(start).start();
     consumer.read_all();
     assert!(consumer.notices().is_empty(), "{:?}", consumer.notices());
@@ -58,7 +58,7 @@ fn a_consumer_from_beyond_the_fork_is_refused_until_it_starts_at_the_fork() {
 
     assert_refused(&b, ahead, fork, (1, 2));
     write_past(&b, 1, ahead);
-    assert_refused(&b, Lsn(fork.0 + 1), fork, (1, 2));
+    assert_refused(&b, Lsn(fork.0 + 24), fork, (1, 2));
     let report = assert_refused(&b, ahead, fork, (1, 2));
 
     assert!(report.hint.contains(&format!("set its stored position to {fork}")), "{report}");
@@ -67,20 +67,6 @@ fn a_consumer_from_beyond_the_fork_is_refused_until_it_starts_at_the_fork() {
     b.compare(&[&keys]).assert_exact();
     b.write([50]);
     assert_eq!(read_from(&b, position).0, [50]);
-}
-
-/// Some clients advance the slot to their stored position before they start there.
-#[test]
-fn neither_a_peek_nor_an_advance_opens_the_gate() {
-    let cluster = Cluster::new();
-    let (a, b, link) = linked_pair(&cluster, "");
-    let ahead = diverge(&a, &b, &link, 99);
-    write_past(&b, 1, ahead);
-
-    b.sql("select pg_logical_slot_peek_changes('s', null, null)");
-    assert_refused(&b, ahead, b.fork(), (1, 2));
-    b.sql(format!("select pg_replication_slot_advance('s', '{ahead}')"));
-    assert_refused(&b, ahead, b.fork(), (1, 2));
 }
 
 #[test]

@@ -35,6 +35,7 @@ mod no_harm;
 mod observing;
 mod old_sessions;
 mod orphans;
+mod positions;
 mod primary_restart;
 mod readiness;
 mod reasons;

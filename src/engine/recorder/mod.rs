@@ -139,6 +139,14 @@ impl Recorder {
         matches!(self.last, Outcome::Done | Outcome::Recorded)
     }
 
+    /// Whether some slot's consumer is still tested against a fork, or may be.
+    pub fn has_forks(&self, world: &dyn World) -> bool {
+        self.cache
+            .slots()
+            .iter()
+            .any(|local| local.tagged.is_unusable() || slots::tested_fork(world, local).is_some())
+    }
+
     /// The records that the last pass wrote, be it that it failed afterwards.
     pub fn take_written(&mut self) -> Vec<Written> {
         std::mem::take(&mut self.written)
@@ -333,6 +341,13 @@ impl Recorder {
                 local,
                 !*allowed.entry(plugin).or_insert_with(|| world.plugin_is_allowed(&plugin)),
             );
+            // The walsender has yet to judge this confirmation, and may undo it.
+            let tested =
+                slots::tested_fork(world, local).filter(|fork| active && entry.state.restart <= fork.lsn);
+            if let Some(fork) = tested.filter(|fork| fork.is_passed(entry.state.confirmed)) {
+                entry.state.confirmed =
+                    last.map_or(fork.lsn, |last| last.entry.state.confirmed).max(entry.state.restart);
+            }
             if local.tag().is_none() {
                 // With no identity it can be announced, but not vouched for.
                 entry.state.confirmed = Lsn::NONE;

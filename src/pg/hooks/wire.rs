@@ -24,6 +24,8 @@ pub struct Hooks {
     pub on_turn: fn(),
     /// Nothing of the reply has been sent yet, so this may wait, send a notice or raise an error.
     pub before_reply: fn(Reply),
+    /// It is about to send a row of a result. Gets the body of the DataRow message.
+    pub on_row: fn(&[u8]),
     /// The walsender is about to send CopyDone.
     pub on_copy_done: fn(),
     /// Gets the position in a keepalive, and returns the one to send. None drops the keepalive.
@@ -81,6 +83,9 @@ unsafe extern "C-unwind" fn putmessage(kind: c_char, body: *const c_char, length
     unsafe {
         if let Some(reply) = reply {
             pgrx_extern_c_guard(|| (HOOKS.get().before_reply)(reply));
+        }
+        if kind.to_ne_bytes() == [b'D'] {
+            pgrx_extern_c_guard(|| (HOOKS.get().on_row)(std::slice::from_raw_parts(body.cast(), length)));
         }
         if reply == Some(Reply::ReadyForQuery) {
             command_error::watch_walsender();

@@ -91,6 +91,22 @@ pub(super) fn change_at(_control: &Guard, index: usize, mut edit: impl FnMut(&mu
     }
 }
 
+/// Drops the restart_lsn and catalog_xmin that this process's slot would get at its next confirmation. Decoding finds
+/// new ones at the next record of the running transactions.
+pub fn forget_candidates() {
+    // SAFETY: assignments to the slot that this process has acquired, under its spinlock.
+    unsafe {
+        let slot = pg_sys::MyReplicationSlot;
+        if !slot.is_null() {
+            spinning(&raw mut (*slot).mutex, || {
+                ((*slot).candidate_catalog_xmin, (*slot).candidate_xmin_lsn) =
+                    (pg_sys::InvalidTransactionId, 0);
+                ((*slot).candidate_restart_lsn, (*slot).candidate_restart_valid) = (0, 0);
+            });
+        }
+    }
+}
+
 /// Makes the next checkpoint save the slot.
 pub fn mark_dirty(slot: &Slot) {
     // SAFETY: two assignments under the slot's spinlock.

@@ -4,18 +4,21 @@ use std::cell::Cell;
 use std::fmt::Display;
 
 use slotguard_engine::ask::{self, Ticket};
-use slotguard_engine::gate;
+use slotguard_engine::gate::{self, Claim};
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::world::LogLine;
-use slotguard_model::Name;
+use slotguard_engine::{divergence, handed_out};
 use slotguard_model::command::Command;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
 use slotguard_model::slot::{Mark, SlotState};
-use slotguard_pg::client;
+use slotguard_model::{Lsn, Name};
 use slotguard_pg::hooks::functions::Call;
 use slotguard_pg::log::Message;
+use slotguard_pg::{access, client, process};
 
 use super::barrier::{Wait, Waiter};
-use super::stream;
+use super::{positions, stream};
 use crate::server::error::{Error, OrRaise};
 use crate::server::lease::state as lease;
 use crate::server::node::NODE;
@@ -24,6 +27,8 @@ use crate::server::settings;
 thread_local! {
     /// The function that is running, or that last ended with an error.
     static CALL: Cell<Option<Call>> = const { Cell::new(None) };
+    /// The fork of the slot that is being copied.
+    static SOURCE_FORK: Cell<Option<Fork>> = const { Cell::new(None) };
 }
 
 /// One of the server's slot functions is about to run.
@@ -38,9 +43,16 @@ pub fn before(call: Call) {
             gate::check_taken_over(NODE, source, false).or_raise();
             gate::check_creation(NODE, target).or_raise();
             check_doubt(source, Some(target));
+            SOURCE_FORK.set(find(source).and_then(|source| divergence::tested_fork(NODE, &source)));
         }
         Call::Get(name) | Call::Peek(name) | Call::Advance(name, _) => {
-            gate::check_taken_over(NODE, name, false).or_raise();
+            positions::admit(name, gate::check_taken_over(NODE, name, false));
+            // The server will refuse a slot that is in use.
+            if let (Call::Advance(_, to), Some(local)) = (call, find(name))
+                && local.slot.active_pid.is_none_or(|pid| pid == process::pid())
+            {
+                positions::check(&local, Claim::Advance, to);
+            }
             // The first record that is decoded does this too, and gives the warning. But there may be none.
             if settings::refuses_divergence() {
                 check_doubt(name, None);
@@ -51,20 +63,37 @@ pub fn before(call: Call) {
     CALL.set(Some(call));
 }
 
+fn find(name: Name) -> Option<LocalSlot> {
+    NODE.find_slot(&name).map(|slot| with_tag(NODE, slot))
+}
+
 /// Refuses the slot `name` if it is guarded and this node is in doubt. So it does if its `copy` would be guarded.
 fn check_doubt(name: Name, copy: Option<Name>) {
     if NODE.in_recovery() || !NODE.enabled() || lease::doubt().is_none() {
         return;
     }
-    let Some(local) = NODE.find_slot(&name).map(|slot| with_tag(NODE, slot)) else { return };
+    let Some(local) = find(name) else { return };
     let would_be_guarded = |name| NODE.filter().choice(&SlotState { name, ..*local.state() }, Mark::None);
     if is_guarded(NODE, &local) || copy.and_then(would_be_guarded) == Some(true) {
-        lease::check_doubt(name).or_raise();
+        positions::admit(name, lease::check_doubt(name));
     }
 }
 
 pub fn after(call: Call) {
     CALL.set(None);
+    match call {
+        Call::Get(name) | Call::Advance(name, _) => find(name).iter().for_each(|local| {
+            positions::note_admitted(local);
+            divergence::note_moved(NODE, local);
+        }),
+        Call::Create(name) => find(name).iter().for_each(|new| positions::tell_role(new.state().confirmed)),
+        Call::Copy { target, .. } => {
+            if let (Some(fork), Some(copy)) = (SOURCE_FORK.take(), NODE.find_slot(&target)) {
+                divergence::inherit_fork(NODE, &copy, fork).map_err(Error::Fault).or_raise();
+            }
+        }
+        Call::List | Call::Drop(_) | Call::Peek(_) | Call::StopBackup => {}
+    }
     if matches!(call, Call::Drop(_) | Call::Copy { .. }) {
         ask::hurry(NODE);
     }
@@ -75,19 +104,24 @@ pub fn after(call: Call) {
     }
 }
 
-pub fn on_position(_position: slotguard_model::Lsn) {}
+/// Only a role that may use slots can come back with the position.
+pub fn on_position(position: Lsn) {
+    if handed_out::is_wanted(NODE) && access::may_change_slots() {
+        positions::tell_role(position);
+    }
+}
 
 pub fn report_unwrapped(problem: &dyn Display) {
     let line = LogLine::warning("slotguard cannot watch the server's SQL functions on replication slots")
         .detail(format!("The table of built-in functions could not be changed: {problem}."))
-        .hint("A function that makes a slot does not wait for the standbys to have it. And after a failover, these functions do not say why a slot is held.");
+        .hint("A function that makes a slot does not wait for the standbys to have it. And after a failover, these functions do not say why a slot is held, and a position from pg_current_wal_lsn() needs slotguard.accept_position().");
     NODE.log(line);
 }
 
-/// Whether this session decodes through pg_logical_slot_get_changes. Only that shows that it is the slot's
-/// consumer: anybody may peek, and a diverged client may advance the slot to its own bad position.
-pub fn takes_changes() -> bool {
-    matches!(CALL.get(), Some(Call::Get(_)))
+/// Whether the function that is running moves the slot. Only that shows that this session is the slot's consumer:
+/// anybody may peek.
+pub fn moves_slot() -> bool {
+    matches!(CALL.get(), Some(Call::Get(_) | Call::Advance(..)))
 }
 
 /// A held slot has no plugin that could be loaded, and may have no slot on this node at all. Its consumer is to hear

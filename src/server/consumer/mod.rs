@@ -2,6 +2,7 @@
 
 pub mod barrier;
 pub mod commands;
+pub mod positions;
 pub mod senders;
 pub mod session;
 pub mod standbys;

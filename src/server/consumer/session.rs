@@ -7,15 +7,16 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
+use slotguard_engine::gate::Claim;
 use slotguard_engine::slots::{is_guarded, with_tag};
-use slotguard_engine::{ask, gate};
+use slotguard_engine::{ask, divergence, gate};
 use slotguard_model::Lsn;
 use slotguard_model::slot::Slot;
 use slotguard_pg::decoding::{Decoding, DecodingId};
 use slotguard_pg::{server, slots};
 
 use super::barrier::{Wait, Waiter};
-use super::{commands, stream};
+use super::{commands, positions, stream};
 use crate::server::error::OrRaise;
 use crate::server::lease::state as lease;
 use crate::server::node::NODE;
@@ -48,6 +49,7 @@ fn stamp() -> u64 {
 
 /// Returns whether the record that ends at `end` is to be decoded, once it may be.
 pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
+    positions::check_confirmation();
     // This test is the whole cost of a record that need not wait.
     let is_clear = SESSION.get().is_some_and(|session| {
         end <= session.clear_to && session.decoding == decoding.id() && session.stamp == Some(stamp())
@@ -61,17 +63,20 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
 
 fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
     let local = with_tag(NODE, slot);
-    gate::check_slot(NODE, &local).or_raise();
+    positions::admit(slot.name(), gate::check_slot(NODE, &local));
     // A walsender has done this before it began to stream.
     if !stream::is_logical() && !server::in_recovery() && is_guarded(NODE, &local) {
         lease::check_doubt(slot.name()).or_raise();
+    }
+    if divergence::tested_fork(NODE, &local).is_some() && !commands::moves_slot() {
+        decoding.on_output(positions::on_output);
     }
     decoding.on_end(end);
     Session {
         decoding: decoding.id(),
         has_early_fork: !NODE.history().0.is_sorted_by_key(|(_, begin)| *begin),
         creates: slot.state.is_creating(),
-        fork: gate::free_until(NODE, &local),
+        fork: divergence::free_until(NODE, &local),
         clear_to: Lsn::NONE,
         stamp: None,
     }
@@ -84,7 +89,11 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
     let known = SESSION.get().filter(|session| session.decoding == decoding.id());
     let mut session = known.unwrap_or_else(|| begin(decoding, slot));
     if end > session.fork {
-        gate::pass_fork(NODE, &slot, stream::is_logical() || commands::takes_changes());
+        // An advance that JIT has compiled has not been tested, and its target is not known.
+        if decoding.is_fast_forward() && !commands::moves_slot() {
+            positions::check(&with_tag(NODE, slot), Claim::Advance, end);
+        }
+        divergence::pass_fork(NODE, &slot, stream::is_logical() || commands::moves_slot());
         (session.fork, session.stamp) = (Lsn::MAX, None);
     }
     SESSION.set(Some(session));

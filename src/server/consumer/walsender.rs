@@ -1,8 +1,11 @@
 //! What a walsender does around its replies. Replication commands pass no hook, so their replies stand in for one.
 
+use std::cell::Cell;
+
+use slotguard_engine::gate::Claim;
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
-use slotguard_model::command::Command;
+use slotguard_model::command::{self, Command};
 use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
@@ -10,10 +13,14 @@ use slotguard_pg::{server, slots};
 
 use super::barrier::{self, Wait, Waiter};
 use super::stream::{self, STREAM, Stream};
-use super::{commands, senders};
-use crate::server::error::{Error, OrRaise};
+use super::{commands, positions, senders};
 use crate::server::lease;
 use crate::server::node::NODE;
+
+thread_local! {
+    /// The next row answers IDENTIFY_SYSTEM.
+    static IS_IDENTIFYING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Runs on every turn of a walsender's loop, right after it has read its client's replies.
 pub fn on_turn() {
@@ -27,6 +34,7 @@ pub fn on_turn() {
             }
         }
         Stream::Logical(told) => {
+            positions::check_confirmation();
             if let Some(confirmed) = slots::my_confirmed().filter(|&confirmed| confirmed != told) {
                 STREAM.set(Stream::Logical(confirmed));
                 ask::nudge(NODE);
@@ -42,10 +50,17 @@ pub fn on_reply_time(time: Timestamp) {
     }
 }
 
+pub fn on_row(row: &[u8]) {
+    if IS_IDENTIFYING.take() {
+        command::identified_position(row).into_iter().for_each(positions::tell_role);
+    }
+}
+
 pub fn before(reply: Reply) {
     match reply {
         Reply::CopyBoth => start_stream(),
         Reply::RowDescription => match Command::read(&client::command()) {
+            Command::IdentifySystem => IS_IDENTIFYING.set(client::has_database()),
             Command::CreateSlot => hold_new_slot(),
             Command::BaseBackup => {
                 senders::start_backup();
@@ -64,6 +79,7 @@ pub fn before(reply: Reply) {
         },
         Reply::ReadyForQuery => {
             lease::walsender::end_stream();
+            positions::end_stream();
             if stream::end() == Stream::Connecting {
                 senders::join();
                 if client::has_database() {
@@ -82,18 +98,19 @@ fn start_stream() {
         lease::walsender::start_stream();
         return STREAM.set(Stream::Physical(Progress::default()));
     };
-    gate::check_slot(NODE, &local).or_raise();
+    let name = local.slot.name();
+    positions::admit(name, gate::check_slot(NODE, &local));
     let is_protected = !server::in_recovery() && is_guarded(NODE, &local);
     let start = match Command::read(&client::command()) {
         Command::StartLogical { at, .. } => at,
         _ => Lsn::NONE,
     };
-    if let Some(excused) = gate::check_start(NODE, &local, start).or_raise() {
-        Error::Refused(excused).message().warning();
-    }
+    positions::check(&local, Claim::Start, start);
     if is_protected {
-        lease::state::check_doubt(local.slot.name()).or_raise();
+        positions::admit(name, lease::state::check_doubt(name));
     }
+    positions::note_admitted(&local);
+    positions::begin_stream();
     senders::use_logical_slot(&local.slot);
     STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
@@ -107,6 +124,7 @@ fn start_stream() {
 fn hold_new_slot() {
     let Some(slot) = slots::mine().filter(|slot| slot.state.is_logical()) else { return };
     senders::use_logical_slot(&slot);
+    positions::tell_role(slot.state.confirmed);
     if !server::in_recovery() && is_guarded(NODE, &with_tag(NODE, slot)) {
         slots::provisionally(|| hold_for_record(&slot.name()));
     }

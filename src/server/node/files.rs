@@ -1,7 +1,7 @@
 //! Files in the data directory, which is every server process's working directory.
 
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -33,6 +33,12 @@ impl Files for Server {
         let file = OpenOptions::new().write(true).create(true).truncate(false).open(path)?;
         file.write_all_at(bytes, offset)?;
         sync(&file)
+    }
+
+    fn append_to_file(&self, path: &Path, bytes: &[u8]) -> io::Result<u64> {
+        let mut file = OpenOptions::new().append(true).create(true).open(path)?;
+        file.write_all(bytes)?;
+        file.stream_position()
     }
 
     fn rename_file(&self, from: &Path, to: &Path) -> io::Result<()> {

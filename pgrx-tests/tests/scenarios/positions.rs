@@ -1,0 +1,208 @@
+//! After a failover, a position that the new primary has handed out is admitted, and one from the old timeline is
+//! not, in whichever way it comes.
+
+use slotguard_tests::{Cluster, Confirm, Lsn, Node, wait_until};
+
+use crate::barrier_fixtures::linked_pair;
+use crate::divergence::{assert_refused, diverge, read_from};
+use crate::fixtures::sync;
+
+/// A new primary, and the position of a consumer that has read beyond its fork.
+fn diverged(cluster: &Cluster) -> (Node, Lsn) {
+    let (a, b, link) = linked_pair(cluster, "");
+    let ahead = diverge(&a, &b, &link, 99);
+    // No record of the new timeline can end at that position by chance.
+    b.sql("select pg_logical_emit_message(false, 'p', repeat('x', 3000))");
+    b.write(1..=3);
+    assert!(ahead < b.insert_lsn());
+    (b, ahead)
+}
+
+fn fork_lsn(node: &Node, slot: &str) -> Option<Lsn> {
+    node.get(format!("select fork_lsn from slotguard.status where slot_name = '{slot}'"))
+}
+
+#[test]
+fn a_position_that_the_new_primary_has_told_of_is_admitted_also_after_a_crash() {
+    let cluster = Cluster::new();
+    let (b, ahead) = diverged(&cluster);
+    let ways: [fn(&Node) -> Lsn; 4] = [
+        |node| node.get("select pg_current_wal_lsn()"),
+        |node| node.connect_replication().sql("IDENTIFY_SYSTEM")[0].get("xlogpos"),
+        |node| node.get("select lsn from pg_create_logical_replication_slot('by_sql', 'pgoutput')"),
+        |node| {
+            let create = "CREATE_REPLICATION_SLOT by_command TEMPORARY LOGICAL pgoutput";
+            node.connect_replication().sql(create)[0].get("consistent_point")
+        },
+    ];
+    let told: Vec<Lsn> = (10..).zip(ways).map(|(key, way)| (b.write([key]), way(&b)).1).collect();
+    b.write([20]);
+    b.kill();
+    b.start();
+
+    for (count, position) in told.into_iter().enumerate() {
+        for start in [position, Lsn(position.0 + 1)] {
+            let name = format!("s{}", start.0);
+            b.sql(format!("select pg_copy_logical_replication_slot('s', '{name}')"));
+            let mut consumer = b.consumer(&name).from(start).start();
+            consumer.read_through(20);
+            assert_eq!(consumer.close().last(), Some(&20), "way {count}");
+            b.drop_slot(&name);
+        }
+    }
+    assert_refused(&b, ahead, b.fork(), (1, 2));
+}
+
+#[test]
+fn a_position_counts_only_for_the_role_that_was_told_of_it() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+    b.sql("create role other replication");
+    let mut session = b.connect();
+    session.sql("set role other");
+    let position: Lsn = session.sql("select pg_current_wal_lsn() as lsn")[0].get("lsn");
+    b.write([4]);
+
+    assert_refused(&b, position, b.fork(), (1, 2));
+    session.sql(format!("select pg_replication_slot_advance('s', '{position}')"));
+
+    assert_eq!(fork_lsn(&b, "s"), None);
+    assert_eq!(b.consume("s"), [4]);
+}
+
+#[test]
+fn the_start_of_a_segment_proves_nothing() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+    let position: Lsn = b.get("select pg_current_wal_lsn() from pg_switch_wal()");
+    assert!(position.0.is_multiple_of(1 << 20), "{position}");
+    b.write([4]);
+
+    assert_refused(&b, position, b.fork(), (1, 2));
+}
+
+#[test]
+fn a_client_that_adds_one_to_the_fork_is_admitted() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+
+    assert_eq!(read_from(&b, Lsn(b.fork().0 + 1)).0, [1, 2, 3]);
+}
+
+#[test]
+fn an_old_position_advances_no_slot_but_one_from_a_peek_does() {
+    let cluster = Cluster::new();
+    let (b, ahead) = diverged(&cluster);
+    let (before, peek) = (b.confirmed_flush("s"), "pg_logical_slot_peek_changes('s', null, null)");
+    let peeked: Lsn = b.get(format!("select max(lsn) from {peek}"));
+    b.write([4]);
+
+    let refusal = b.try_sql(format!("select pg_replication_slot_advance('s', '{ahead}')")).unwrap_err();
+
+    assert!(refusal.sqlstate() == "55000" && refusal.report().detail.contains("advance"), "{refusal}");
+    assert_eq!(b.confirmed_flush("s"), before);
+    assert_refused(&b, ahead, b.fork(), (1, 2));
+    b.sql(format!("select pg_replication_slot_advance('s', '{peeked}')"));
+    assert_eq!(fork_lsn(&b, "s"), None);
+    assert_eq!(b.consume("s"), [4]);
+}
+
+#[test]
+fn a_late_confirmation_of_an_old_position_skips_nothing() {
+    let cluster = Cluster::new();
+    let (b, ahead) = diverged(&cluster);
+    b.sql("checkpoint");
+    b.write([4]);
+    let mut consumer = b.consumer("s").start();
+    consumer.read_through(4);
+
+    consumer.confirm(ahead);
+    consumer.close();
+
+    assert!(b.confirmed_flush("s") <= b.fork());
+    assert_eq!(b.consume("s"), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_confirmation_of_more_than_was_sent_ends_the_stream_and_moves_nothing() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+    let c = cluster.standby("c", &b);
+    let mut consumer = b.consumer("s").start();
+    consumer.read_through(3);
+
+    consumer.confirm(Lsn(b.insert_lsn().0 + (1 << 16)));
+
+    let refusal = consumer.read_to_error();
+    assert!(refusal.sqlstate() == "55000" && refusal.report().detail.contains("has confirmed"), "{refusal}");
+    b.wait_released("s");
+    b.write([4]);
+    sync(&c, &b);
+    c.wait_ready("s");
+    c.take_over_from(&b);
+    assert_eq!(c.consume("s"), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_client_that_makes_up_its_own_positions_moves_its_slot_as_it_reads_on() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+    let mut consumer = b.consumer("s").start();
+
+    for key in [3, 4] {
+        consumer.read_through(key);
+        consumer.confirm(Lsn(consumer.position().0 + 5));
+        let keepalives = consumer.keepalives().len();
+        consumer.request_keepalive();
+        consumer.read_until("the server answers", |consumer| consumer.keepalives().len() > keepalives);
+        b.write([key + 1]);
+    }
+
+    wait_until("the fork is forgotten", || fork_lsn(&b, "s").is_none());
+    assert!(b.confirmed_flush("s") > b.fork());
+}
+
+#[test]
+fn a_stream_that_confirms_nothing_lets_in_only_the_positions_that_it_got() {
+    let cluster = Cluster::new();
+    let (b, ahead) = diverged(&cluster);
+    b.sql("select pg_copy_logical_replication_slot('s', 's_other')");
+    let mut trial = b.consumer("s").start();
+    trial.read_through(3);
+    let position = trial.changes().iter().find(|change| change.text.starts_with("COMMIT")).unwrap().lsn;
+    trial.close();
+    b.restart();
+
+    assert_refused(&b, ahead, b.fork(), (1, 2));
+    assert!(b.consumer("s_other").from(position).try_start().is_err());
+    let mut consumer = b.consumer("s").from(position).confirming(Confirm::Commits).start();
+    consumer.read_through(3);
+
+    assert_eq!(consumer.keys(), [2, 3]);
+    wait_until("the fork is forgotten", || fork_lsn(&b, "s").is_none());
+    assert_eq!(fork_lsn(&b, "s_other"), Some(b.fork()));
+}
+
+#[test]
+fn a_refusal_is_shown_until_the_position_is_accepted() {
+    let cluster = Cluster::new();
+    let (b, ahead) = diverged(&cluster);
+    let is_shown = || {
+        let named =
+            "select count(*) = 1 from slotguard.check() where name = 'refused' and message like '%\"s\"%'";
+        (b.get::<bool>("select refused_at is not null from slotguard.status"), b.get::<bool>(named))
+    };
+    assert_eq!(is_shown(), (false, false));
+    let hint = assert_refused(&b, ahead, b.fork(), (1, 2)).hint;
+    assert_eq!(is_shown(), (true, true));
+
+    b.sql(hint.rsplit_once("run ").unwrap().1.trim_end_matches('.'));
+
+    assert_eq!(read_from(&b, ahead).0, [1, 2, 3]);
+    assert_eq!((is_shown(), fork_lsn(&b, "s")), ((false, false), None));
+    b.sql("select pg_current_wal_lsn()");
+    wait_until("no position is kept any more", || {
+        let files = std::fs::read_dir(b.data().join("pg_replslot")).unwrap();
+        files.flatten().all(|file| file.path().is_dir())
+    });
+}

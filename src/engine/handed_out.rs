@@ -1,0 +1,89 @@
+//! The positions that this node has handed out since its promotion, for as long as some slot's consumer may still
+//! come with one of the old timeline.
+//!
+//! A client names no timeline, and an old position is often a record's boundary on the new one too. So only the
+//! exact position counts, and only for the role or the slot that got it. Each of them has a file that positions are
+//! appended to, and the one before it. The files are not synced: losing a position can only cause a refusal.
+
+use std::path::{Path, PathBuf};
+
+use slotguard_model::{Lsn, Name};
+
+use crate::files;
+use crate::world::{Fault, World};
+
+/// At least so many positions are remembered for each recipient, and at most twice as many.
+pub const REMEMBERED: usize = 1 << 17;
+const FILE_LIMIT: usize = REMEMBERED * size_of::<u64>();
+
+/// Base backups and pg_rewind leave out what is in this folder, and the server passes over plain files there.
+const FOLDER: &str = "pg_replslot";
+const PREFIX: &str = "slotguard.positions.";
+
+/// The header of a segment's first page.
+const LONG_HEADER: u64 = 40;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recipient {
+    /// It has asked where the WAL ends, or has made a slot.
+    Role(u32),
+    /// Somebody has decoded from it.
+    Slot(Name),
+}
+
+/// The file that is written, and the one before it.
+fn paths(world: &dyn World, recipient: Recipient) -> [PathBuf; 2] {
+    let name = format!("{PREFIX}{}", world.timeline());
+    let path = match recipient {
+        Recipient::Role(role) => Path::new(FOLDER).join(format!("{name}.{role}")),
+        Recipient::Slot(slot) => files::slot_folder(&slot).join(name),
+    };
+    [path.clone(), path.with_added_extension("old")]
+}
+
+/// Whether positions are worth remembering. This is cheap.
+pub fn is_wanted(world: &dyn World) -> bool {
+    !world.shared().takeover.all_forks_passed.get() && !world.in_recovery()
+}
+
+/// `recipient` is about to be told of `position`.
+pub fn remember(world: &dyn World, recipient: Recipient, position: Lsn) -> Result<(), Fault> {
+    // Both timelines come to stand at the start of a segment when they switch to it.
+    if position.since(world.segment_of(position)) <= LONG_HEADER {
+        return Ok(());
+    }
+    let [path, older] = paths(world, recipient);
+    let end = world.append_to_file(&path, &position.0.to_le_bytes());
+    // Only one process can find the file at this very length.
+    if end.map_err(|error| Fault::file("write", &path, error))?.is_multiple_of(FILE_LIMIT as u64) {
+        world.rename_file(&path, &older).map_err(|error| Fault::file("rename", &path, error))?;
+    }
+    Ok(())
+}
+
+/// Whether `recipient` has been told of `position`, or of the one before it: many clients add one.
+pub fn includes(world: &dyn World, recipient: Recipient, position: Lsn) -> Result<bool, Fault> {
+    // In this order, a file that is renamed meanwhile is read twice, and not missed.
+    for path in paths(world, recipient) {
+        let bytes = files::read(world, &path, 2 * FILE_LIMIT)?.unwrap_or_default();
+        let mut known = bytes.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes));
+        if known.any(|known| position.0.wrapping_sub(known) <= 1) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// No slot has a fork left to pass, and none can get one while this node is the primary.
+pub fn forget_all(world: &dyn World) {
+    world.shared().takeover.all_forks_passed.set(true);
+    let slots = world.slots().into_iter().map(|slot| files::slot_folder(&slot.name()));
+    for folder in slots.chain([FOLDER.into()]) {
+        for name in world.list_folder(&folder).unwrap_or_default() {
+            if name.starts_with(PREFIX) {
+                // One that is left does no harm.
+                let _ = world.remove_file(&folder.join(name));
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! The positions that this process hands out, and those that its client comes with, after a failover.
+
+use std::cell::Cell;
+
+use slotguard_engine::divergence::{self, Probation, Verdict};
+use slotguard_engine::gate::{Claim, Refusal};
+use slotguard_engine::handed_out::{self, Recipient};
+use slotguard_engine::slots::with_tag;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::{Lsn, Name};
+use slotguard_pg::decoding::Output;
+use slotguard_pg::{access, process, slots};
+
+use super::stream;
+use crate::server::error::{Error, OrRaise};
+use crate::server::node::NODE;
+
+thread_local! {
+    static PROBATION: Cell<Option<Probation>> = const { Cell::new(None) };
+    /// Many messages in a row carry the same positions.
+    static RECENT: Cell<[Option<(Recipient, Lsn)>; 2]> = const { Cell::new([None; 2]) };
+    static JUDGES_AT_EXIT: Cell<bool> = const { Cell::new(false) };
+}
+
+fn hand_out(recipient: Recipient, position: Lsn) {
+    let (recent, new) = (RECENT.get(), Some((recipient, position)));
+    if !recent.contains(&new) {
+        handed_out::remember(NODE, recipient, position).unwrap_or_else(|fault| NODE.report(&fault));
+    }
+    if recent[0] != new {
+        RECENT.set([new, recent[0]]);
+    }
+}
+
+/// The client is being told where the WAL ends, or where a new slot starts.
+pub fn tell_role(position: Lsn) {
+    if handed_out::is_wanted(NODE) {
+        hand_out(Recipient::Role(access::role()), position);
+    }
+}
+
+/// An output plugin has written a message. pgoutput also tells where the record begins that is being decoded.
+pub fn on_output(output: Output) {
+    let mut probation = PROBATION.get();
+    let is_wanted = probation.is_some() || !stream::is_logical();
+    let Some(slot) = is_wanted.then(slots::mine).flatten() else { return };
+    hand_out(Recipient::Slot(slot.name()), output.position);
+    hand_out(Recipient::Slot(slot.name()), output.record);
+    probation.iter_mut().for_each(|it| it.note_sent(output.position.max(output.record), output.length));
+    PROBATION.set(probation);
+}
+
+pub fn on_keepalive(position: Lsn) {
+    if PROBATION.get().is_some() {
+        on_output(Output { position, record: position, length: 0 });
+    }
+}
+
+/// Shows a refusal in `status`, and raises it.
+pub fn admit<T>(name: Name, outcome: Result<T, impl Into<Error>>) -> T {
+    if let (Err(_), Some(slot)) = (&outcome, NODE.find_slot(&name)) {
+        NODE.per_slot()[slot.index].set_refused(name, Some(NODE.time_of_day()));
+    }
+    outcome.map_err(Into::into).or_raise()
+}
+
+pub fn note_admitted(local: &LocalSlot) {
+    NODE.per_slot()[local.slot.index].set_refused(local.slot.name(), None);
+}
+
+pub fn check(local: &LocalSlot, claim: Claim, position: Lsn) {
+    warn(admit(local.slot.name(), divergence::check(NODE, local, access::role(), claim, position)));
+}
+
+fn warn(excused: Option<Refusal>) {
+    excused.into_iter().for_each(|excused| Error::Refused(excused).message().warning());
+}
+
+/// A walsender is about to stream from the slot that it has acquired.
+pub fn begin_stream() {
+    let local = slots::mine().map(|slot| with_tag(NODE, slot));
+    PROBATION.set(local.and_then(|local| Probation::begin(NODE, &local, access::role())));
+    // A client can confirm and leave in one go.
+    if PROBATION.get().is_some() && !JUDGES_AT_EXIT.replace(true) {
+        process::at_exit(|| drop(judge()));
+    }
+}
+
+pub fn end_stream() {
+    PROBATION.set(None);
+}
+
+/// For a walsender, between any two of its steps: taking in its client's replies, and decoding a record.
+pub fn check_confirmation() {
+    if let Some((name, outcome)) = judge() {
+        warn(admit(name, outcome));
+    }
+}
+
+fn judge() -> Option<(Name, Result<Option<Refusal>, Refusal>)> {
+    let (mut probation, slot) = (PROBATION.take()?, slots::mine()?);
+    let outcome = probation.judge(NODE, &slot).map(|verdict| match verdict {
+        Verdict::Passed(excused) => excused,
+        Verdict::Undecided => {
+            slots::forget_candidates();
+            PROBATION.set(Some(probation));
+            None
+        }
+    });
+    Some((slot.name(), outcome))
+}
