@@ -214,7 +214,10 @@ fn refused(status: &StatusRows) -> Vec<Finding> {
         );
         Some(error(message, hint))
     };
-    slotguard_engine::slots::all_with_tags(NODE).into_iter().filter_map(finding).collect()
+    // On a node in doubt every consumer is refused, and another check says so.
+    let all =
+        crate::server::lease::state::doubt().is_none().then(|| slotguard_engine::slots::all_with_tags(NODE));
+    all.into_iter().flatten().filter_map(finding).collect()
 }
 
 /// A reason's hint, as a statement where there is one.

@@ -1,7 +1,9 @@
 //! Consumers, and the walsenders that take them through the gate.
 
 use slotguard_engine::ask::{self, Ticket};
-use slotguard_engine::gate::{self, Recorded, Refusal};
+use slotguard_engine::divergence::{self, Probation, Verdict};
+use slotguard_engine::gate::{self, Claim, Recorded, Refusal};
+use slotguard_engine::handed_out::{self, Recipient};
 use slotguard_engine::{files, slots};
 use slotguard_model::slot::{HELD_PLUGIN, Slot};
 use slotguard_model::{Lsn, Name};
@@ -10,20 +12,24 @@ use crate::cluster::{Cluster, tell};
 use crate::node::Node;
 use crate::process::Process;
 use crate::story::describe;
-use crate::wal::{Content, RECORD, narrow};
+use crate::wal::{Content, Position, RECORD, SEGMENT, narrow};
+
+/// All consumers have the same.
+const ROLE: u32 = 10;
 
 #[derive(Clone, Copy)]
 pub struct Connection {
     pub pid: i32,
-    /// See `gate::free_until`.
+    /// See `divergence::free_until`.
     free_until: Lsn,
     /// How far the walsender has decoded.
     sent: Lsn,
+    probation: Option<Probation>,
 }
 
 impl Connection {
     pub fn is_past_fork(&self) -> bool {
-        self.free_until == Lsn::MAX
+        self.free_until == Lsn::MAX && self.probation.is_none()
     }
 }
 
@@ -87,14 +93,16 @@ impl Cluster {
         }
         drop(node);
         tell!(self, at, "a consumer asks for {} from {}", start.lsn, describe(&slot));
-        let mut free_until = Lsn::MAX;
+        let (mut free_until, mut probation) = (Lsn::MAX, None);
         if has_library {
             // The server has read the slot by now, and goes by that.
             world.pause(10);
             let now = world.node().place(slot.index).now;
             let local = slots::with_tag(world, now);
-            let checked =
-                gate::check_slot(world, &local).and_then(|()| gate::check_start(world, &local, start.lsn));
+            // Many clients resume at their last position + 1.
+            let asked = Lsn(start.lsn.0 + u64::from(!wants_two_phase && self.once_in(3)));
+            let checked = gate::check_slot(world, &local)
+                .and_then(|()| divergence::check(world, &local, ROLE, Claim::Start, asked));
             if let Err(refusal) = checked {
                 tell!(self, at, "the consumer is refused: {refusal:?}");
                 match refusal {
@@ -104,10 +112,17 @@ impl Cluster {
                 }
                 return None;
             }
-            free_until = gate::free_until(world, &local);
+            free_until = divergence::free_until(world, &local);
+            probation = Probation::begin(world, &local, ROLE);
+            // All records here have one length, so an old position is often one that this node has handed out too.
+            let is_diverged = !world.node().has(start);
+            if is_diverged && handed_out::includes(world, Recipient::Slot(name), start.lsn) != Ok(false) {
+                self.facts(&slot.state).read = Position::default();
+                return None;
+            }
         }
         self.check_admission(at, &slot);
-        Some(Connection { pid: world.pid, free_until, sent: slot.state.restart })
+        Some(Connection { pid: world.pid, free_until, sent: slot.state.restart, probation })
     }
 
     pub fn disconnect(&self, at: usize, name: Name) {
@@ -157,10 +172,16 @@ impl Cluster {
     fn clear(&self, world: &Process<'_>, connection: &mut Connection, slot: &Slot, to: Lsn) -> bool {
         let is_passing = to > connection.free_until;
         if is_passing {
-            gate::pass_fork(world, slot, true);
+            divergence::pass_fork(world, slot, true);
             connection.free_until = Lsn::MAX;
             // The consumer goes on when the tag cannot be written, and the fork is then remembered.
             self.facts(&slot.state).may_be_refused |= world.has_failed.get();
+        }
+        if let Some(probation) = &mut connection.probation {
+            probation.note_sent(to, 0);
+            let is_remembered = handed_out::remember(world, Recipient::Slot(slot.name()), to).is_ok();
+            // The start of a segment is never remembered.
+            self.facts(&slot.state).may_be_refused |= !is_remembered || to.0.is_multiple_of(SEGMENT);
         }
         match gate::recorded(world, &slot.name()) {
             Recorded::Needless => true,
@@ -178,6 +199,10 @@ impl Cluster {
     /// The consumer confirms what it has read, and the slot restarts at the last snapshot before that.
     pub fn confirm(&self, at: usize, name: Name) -> Option<()> {
         let (connection, slot) = self.stream(at, name)?;
+        if connection.probation.is_some() {
+            let read = self.facts(&slot.state).read.lsn;
+            return self.confirm_on_probation(at, name, read.min(connection.sent));
+        }
         let (mut node, mut state) = (self.node(at), slot.state);
         state.confirmed = state.confirmed.max(self.facts(&state).read.lsn.min(connection.sent));
         let decoded = node.wal.between(Lsn(state.restart.0 + RECORD), state.confirmed.min(connection.sent));
@@ -199,6 +224,33 @@ impl Cluster {
         self.run(at, connection.pid, |world| ask::nudge(world))
     }
 
+    /// Only confirmed_flush moves, and the walsender then judges it.
+    fn confirm_on_probation(&self, at: usize, name: Name, position: Lsn) -> Option<()> {
+        let (mut connection, mut slot) = self.stream(at, name).filter(|_| !self.node(at).is_locked())?;
+        let mut probation = connection.probation.take()?;
+        let is_its_own = position <= connection.sent;
+        slot.state.confirmed = slot.state.confirmed.max(position);
+        tell!(self, at, "the consumer of {name} confirms {position}, on probation");
+        let mut node = self.node(at);
+        node.run.connections.remove(&name);
+        node.place(slot.index).now.state.confirmed = slot.state.confirmed;
+        if is_its_own {
+            self.note_confirmation(&node, &slot.state);
+        }
+        drop(node);
+        match self.run(at, connection.pid, |world| (probation.judge(world, &slot), ask::nudge(world)).0)? {
+            Ok(Verdict::Passed(_)) => self.count("forks forgotten at a confirmation"),
+            Ok(Verdict::Undecided) => connection.probation = Some(probation),
+            Err(_) => {
+                self.count("confirmations refused");
+                self.node(at).end_process(connection.pid);
+                return None;
+            }
+        }
+        self.node(at).run.connections.insert(name, connection);
+        Some(())
+    }
+
     /// Connects if need be, reads up to `to`, and confirms that.
     pub fn consume(&self, at: usize, name: Name, to: Lsn) -> Option<()> {
         self.connect(at, name, false).then_some(())?;
@@ -215,6 +267,7 @@ impl Cluster {
     pub fn confirm_backwards(&self, at: usize, name: Name) -> Option<()> {
         let (_, slot) = self
             .stream(at, name)
+            .filter(|(connection, _)| connection.probation.is_none())
             .filter(|(_, slot)| self.major == 15 && slot.state.confirmed <= self.node(at).end())?;
         let mut node = self.node(at);
         let state = &mut node.place(slot.index).now.state;

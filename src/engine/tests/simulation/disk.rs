@@ -58,7 +58,11 @@ impl Disk {
     }
 
     pub fn list(&self, folder: &str) -> Vec<String> {
-        self.0[folder].names.keys().cloned().collect()
+        self.try_list(folder).unwrap()
+    }
+
+    pub fn try_list(&self, folder: &str) -> io::Result<Vec<String>> {
+        Ok(self.0.get(folder).ok_or(ErrorKind::NotFound)?.names.keys().cloned().collect())
     }
 
     pub fn write(&mut self, path: &Path, offset: usize, bytes: &[u8]) -> io::Result<()> {

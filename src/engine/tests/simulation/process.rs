@@ -372,12 +372,20 @@ impl Files for Process<'_> {
     }
 
     fn list_folder(&self, path: &Path) -> io::Result<Vec<String>> {
-        Ok(self.fallible("list a folder")?.disk.list(&path.to_string_lossy()))
+        self.fallible("list a folder")?.disk.try_list(&path.to_string_lossy())
     }
 
     fn write_file(&self, path: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.fallible("write a file")?.disk.write(path, offset as usize, &bytes[..bytes.len() / 2])?;
         self.syncing("finish a file")?.disk.write(path, offset as usize, bytes)
+    }
+
+    /// What is appended here outlasts a loss of power. A server may lose it, and then refuses a consumer.
+    fn append_to_file(&self, path: &Path, bytes: &[u8]) -> io::Result<u64> {
+        let mut node = self.fallible("append to a file")?;
+        let all = [&node.disk.read(path).unwrap_or_default(), bytes].concat();
+        node.disk.put(path, &all);
+        Ok(all.len() as u64)
     }
 
     fn rename_file(&self, from: &Path, to: &Path) -> io::Result<()> {
