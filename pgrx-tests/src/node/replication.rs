@@ -77,6 +77,7 @@ impl Node {
         let takes_part = "select current_setting('slotguard.barrier', true) = 'auto' \
                             and current_setting('slotguard.enabled', true) = 'on' \
                             and current_setting('wal_receiver_status_interval') <> '0' \
+                            and current_setting('shared_preload_libraries') ~ 'slotguard' \
                             and to_regproc('slotguard.accept_failover') is not null";
         let takes_part = |node: &Node| {
             node.try_sql(takes_part).is_ok_and(|rows| rows[0].at::<Option<bool>>(0) == Some(true))

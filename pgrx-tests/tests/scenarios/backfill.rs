@@ -55,6 +55,7 @@ fn a_standby_made_under_load_from_another_standby_gets_slots_of_every_age() {
     wait_copy_current(&c, &a, "newer");
     assert!(bytes_fetched(&c) > 0);
     c.take_over_from(&a);
+    c.accept_failover();
     load.stop();
     c.compare(&[&c.consume("s")]).assert_exact();
     c.compare(&[&before, &c.consume("newer")]).assert_exact();
@@ -188,6 +189,7 @@ fn a_backfill_crosses_a_timeline_switch_from_either_source() {
     b.kill();
     for node in [streaming, restoring] {
         node.promote();
+        node.accept_failover();
         assert_eq!(node.consume("s"), Vec::from_iter(1..=7), "on {}", node.name());
     }
 }

@@ -51,6 +51,7 @@ fn restore_command_serves_and_status_shows_the_progress() {
     b.wait_ready("s");
     a.kill();
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), [1, 2, 3, 4]);
 }
 
@@ -77,6 +78,7 @@ fn refuses_a_segment_damaged_by(damage: impl Fn(&mut Vec<u8>, Vec<u8>), problem:
     b.wait_ready("s");
     a.kill();
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), [1, 2, 3, 4]);
 }
 
@@ -158,6 +160,7 @@ fn a_damaged_file_that_was_fetched_before_a_restart_is_fetched_again() {
     b.wait_ready("s");
     a.kill();
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), [1, 2, 3, 4]);
 }
 
@@ -182,5 +185,6 @@ fn damage_in_the_middle_of_a_record_that_spans_three_files_is_mended() {
     b.wait_ready("s");
     a.kill();
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), [1, 2, 3, 4]);
 }

@@ -201,6 +201,7 @@ fn a_frozen_upstream_delays_neither_another_slot_nor_shutdown_nor_promotion() {
     b.start();
     let stuck = fetcher(&b);
     assert_promotes_without_the_slot(&b);
+    b.accept_failover();
     wait_until("the backfill process has ended", || !stuck.is_alive());
     assert_eq!(b.consume("fresh"), [5]);
 }
@@ -222,6 +223,7 @@ fn a_dead_upstream_delays_neither_another_slot_nor_promotion() {
     b.wait_reason("s", "wal_missing");
     b.wait_ready("fresh");
     assert_promotes_without_the_slot(&b);
+    b.accept_failover();
     assert_eq!(b.consume("fresh"), [5]);
 }
 

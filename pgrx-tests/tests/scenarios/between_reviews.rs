@@ -77,5 +77,6 @@ fn a_shutdown_applies_the_records_that_wait_for_the_next_review() {
     b.disarm("follower_apply");
     fs::remove_file(b.data().join("standby.signal")).unwrap();
     b.start();
+    b.accept_failover();
     assert_eq!(b.consume("late"), [1, 2, 3]);
 }

@@ -63,8 +63,10 @@ fn a_sound_cluster_has_no_finding() {
     let (a, b) = guarded_pair(&cluster);
 
     for node in [&a, &b] {
-        mends(&cluster, node, "barrier", "warning", "slotguard.barrier is not set");
+        node.reload(&[("slotguard.barrier", "")]);
+        mends(&cluster, node, "barrier", "warning", "slotguard.barrier is empty");
     }
+    b.wait_covered();
 
     sync(&b, &a);
     for node in [&a, &b] {
@@ -120,7 +122,7 @@ fn switched_off_here_or_on_the_primary() {
     let (a, b) = guarded_pair(&cluster);
 
     b.reload(&[("slotguard.enabled", "off")]);
-    mends(&cluster, &b, "enabled", "error", "slotguard.enabled is off");
+    mends(&cluster, &b, "enabled", "warning", "slotguard.enabled is off");
     b.wait_ready("s");
 
     a.reload(&[("slotguard.enabled", "off")]);

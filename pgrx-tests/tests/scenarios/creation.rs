@@ -88,7 +88,7 @@ fn without_a_barrier_it_says_what_it_cannot_promise() {
     assert_eq!(notice.severity, "NOTICE");
     assert!(notice.message.contains("no standby is known to have it"), "{notice}");
     assert!(notice.detail.contains("A failover can lose the slot"), "{notice}");
-    assert!(notice.hint.contains("slotguard.barrier"), "{notice}");
+    assert!(notice.hint.contains("slotguard.standbys"), "{notice}");
     a.kill();
     a.start();
     a.write(1..=10);

@@ -65,6 +65,7 @@ fn a_damaged_state_file_is_rebuilt_from_the_wal() {
     let logged = b.log().len();
     b.start();
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
     assert!(!b.log_since(logged).contains("unusable"));
 }
@@ -79,6 +80,7 @@ fn a_standby_is_promoted_as_soon_as_it_starts_with_both_files_damaged() {
 
     b.start();
     b.promote();
+    b.accept_failover();
 
     assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
 }
@@ -288,6 +290,7 @@ fn a_copy_with_a_damaged_tag_and_no_record_works_once_its_catalog_is_checked() {
 
     b.start();
     b.promote();
+    b.accept_failover();
 
     // Nothing has told the standby that the consumer had these.
     assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(1..=10));
@@ -316,6 +319,7 @@ fn a_slot_that_has_been_in_use_since_the_promotion_outlasts_an_unreadable_tag() 
     set_readable(&b, TAG, false);
 
     b.start();
+    b.accept_failover();
 
     b.wait_dropped("slotguard_anchor");
     set_readable(&b, TAG, true);
@@ -330,6 +334,7 @@ fn a_slot_that_has_been_in_use_since_the_promotion_outlasts_a_damaged_tag() {
     flip_a_bit(&b, TAG);
 
     b.start();
+    b.accept_failover();
 
     assert_eq!(b.consume("s"), Vec::from_iter(22..=30));
     b.wait_for_log(TAG_REBUILT);
@@ -349,6 +354,7 @@ fn a_copy_whose_tag_cannot_be_read_is_held_after_a_crash_amid_the_takeover() {
     b.disarm("takeover_begin");
 
     b.start();
+    b.accept_failover();
 
     assert_eq!(b.consume("other"), Vec::from_iter(21..=30));
     assert_held(&b, "s", &["error"]);

@@ -3,7 +3,7 @@
 use slotguard_tests::{Cluster, Confirm, Link, Lsn, Node, Notice, Shutdown, wait_for, wait_until};
 
 use crate::barrier_fixtures::*;
-use crate::fixtures::{guarded_pair, sync};
+use crate::fixtures::{guarded_pair, pair_without_barrier, sync};
 use crate::held_fixtures::assert_held;
 
 /// The consumer reads `key`, which the standby never gets, and the standby is promoted. Returns the
@@ -280,7 +280,7 @@ fn a_slot_whose_own_position_is_beyond_the_fork_is_held() {
 #[test]
 fn a_copy_from_beyond_the_fork_goes_back_when_its_standby_follows_the_new_primary() {
     let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
+    let (a, b) = pair_without_barrier(&cluster);
     let c = cluster.standby("c", &a);
     for standby in [&b, &c] {
         sync(standby, &a);

@@ -4,6 +4,8 @@ use slotguard_tests::{Cluster, Shutdown, wait_until};
 
 use crate::lease_fixtures::*;
 
+const ACCEPT: &str = "select slotguard.accept_failover()";
+
 #[test]
 fn a_standby_that_was_left_behind_refuses_every_use_of_a_slot_until_it_is_accepted() {
     let cluster = Cluster::new();
@@ -25,7 +27,7 @@ fn a_standby_that_was_left_behind_refuses_every_use_of_a_slot_until_it_is_accept
     assert_doubt(b.connect_replication().try_sql(command).expect_err(command));
     assert_eq!(b.slot_names(), ["s"]);
 
-    b.sql(ACCEPT);
+    b.accept_failover();
 
     assert_eq!(b.consume("s"), [4]);
     b.kill();

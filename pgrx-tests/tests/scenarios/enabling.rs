@@ -2,6 +2,7 @@
 
 use slotguard_tests::{Cluster, Confirm, Node};
 
+use crate::fixtures::create_unrecorded;
 use crate::fixtures::{sync, wait_copy_current};
 
 const ENABLE: &str = "select slotguard.enable_failover('s')";
@@ -93,7 +94,7 @@ fn the_mark_goes_with_the_slot() {
 
         let unseen = a.worker().pause_when_idle();
         a.drop_slot("s");
-        a.create_slot("s");
+        create_unrecorded(&a, "s");
         unseen.resume();
 
         assert_guarded(&b, &a, guarded_by_patterns);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use slotguard_tests::{Cluster, Confirm, Lsn, Node, Shutdown, Workload, wait_until};
 
-use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::fixtures::{guarded_pair, make_unrecorded, pair_without_barrier, sync, wait_copy_current};
 
 #[test]
 fn a_consumer_resumes_where_it_confirmed() {
@@ -84,7 +84,7 @@ fn a_slot_that_nobody_consumes_is_ready_and_stays_so() {
 #[test]
 fn a_stalled_walreceiver_only_delays_the_copies() {
     let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
+    let (a, b) = pair_without_barrier(&cluster);
     sync(&b, &a);
     let start = b.confirmed_flush("s");
     let logged = b.log().len();
@@ -219,6 +219,7 @@ fn a_copy_reaches_the_end_of_a_cascade_through_a_node_without_slotguard() {
     assert!(c.try_slot("s").is_none());
 
     d.take_over_from(&a);
+    d.accept_failover();
 
     d.compare(&[&before, &d.consume("s")]).assert_exact();
 }
@@ -270,6 +271,7 @@ fn promotion_with_nothing_to_redo_keeps_the_slot() {
     });
     b.restart();
     b.promote();
+    b.accept_failover();
 
     assert!(b.log().contains("redo is not required"));
     b.compare(&[&before, &b.consume("s")]).assert_exact();
@@ -349,10 +351,13 @@ fn a_dropped_slot_goes_from_the_standby_and_stays_gone() {
     assert_eq!(b.slot_names(), ["kept"]);
 }
 
-/// Runs the statements while the primary's worker is stopped, so that it sees only their outcome.
-fn between_two_scans(primary: &Node, sql: &str) {
+/// Drops `s` and has `call` make it again while the primary's worker is stopped, so that it sees only the
+/// outcome. `afterwards` runs before it goes on.
+fn remake_between_two_scans(primary: &Node, call: &str, afterwards: impl FnOnce()) {
     let _paused = primary.worker().pause_when_idle();
-    primary.sql(sql);
+    primary.drop_slot("s");
+    make_unrecorded(primary, "s", call);
+    afterwards();
 }
 
 #[test]
@@ -362,11 +367,7 @@ fn a_slot_made_again_under_its_name_is_a_new_slot() {
     let other = a.create_database("other");
     other.write(1..=5);
 
-    between_two_scans(
-        &other,
-        "select pg_drop_replication_slot('s'); \
-         select pg_create_logical_replication_slot('s', 'test_decoding')",
-    );
+    remake_between_two_scans(&other, "pg_create_logical_replication_slot('s', 'test_decoding')", || {});
     other.write(6..=10);
 
     b.wait_slot("s", "is in the other database", |copy| copy.database.as_deref() == Some("other"));
@@ -391,12 +392,9 @@ fn a_slot_made_again_at_a_lower_position_takes_the_copy_back() {
     wait_copy_current(&b, &a, "s");
     assert!(b.confirmed_flush("s") > low);
 
-    between_two_scans(
-        &a,
-        "select pg_drop_replication_slot('s'); \
-         select pg_copy_logical_replication_slot('bookmark', 's'); \
-         select pg_drop_replication_slot('bookmark')",
-    );
+    remake_between_two_scans(&a, "pg_copy_logical_replication_slot('bookmark', 's')", || {
+        a.drop_slot("bookmark")
+    });
     a.churn_catalog();
 
     b.wait_slot("s", "is back at the bookmark", |copy| copy.confirmed_flush == Some(low));

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use slotguard_tests::{Cluster, Node, Signal, Sink, wait_for, wait_until};
 
-use crate::fixtures::{guarded_pair, sync};
+use crate::fixtures::{create_unrecorded, guarded_pair, sync};
+use crate::lease_fixtures::assert_refused_in_doubt;
 
 /// A primary `a` with the slot `s`, its standby `b`, and the slot's consumer.
 struct Scene {
@@ -47,6 +48,11 @@ impl Case {
         let (scene, node) = self.reach(&cluster, "crash");
         node.wait_for_log("all server processes terminated; reinitializing");
         wait_for("the node has recovered", || node.try_connect(&[]));
+        if self.point == "takeover_begin" {
+            // The crash has lost the lease before anything was made of it.
+            assert_refused_in_doubt(&node);
+            node.accept_failover();
+        }
         scene.fails_over_whole();
     }
 
@@ -84,6 +90,7 @@ impl Scene {
             a.write(101..=103);
             a.churn_catalog();
             b.restartpoint(&a);
+            b.wait_covered();
             b.take_over_from(&a);
         }
         b.write([104]);
@@ -99,7 +106,7 @@ fn new_slot(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
     let b = cluster.standby("b", &a);
     sync(&b, &a);
     let _stopped = a.worker().pause_when_idle();
-    a.create_slot("s");
+    create_unrecorded(&a, "s");
     a.write(1..=5);
     arm(&a, &b);
     Scene { a, b, sink: Sink::new("s") }
@@ -127,7 +134,7 @@ fn remade_slot(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
     let (a, b) = guarded_pair(cluster);
     let _stopped = a.worker().pause_when_idle();
     a.drop_slot("s");
-    a.create_slot("s");
+    create_unrecorded(&a, "s");
     a.write(1..=5);
     arm(&a, &b);
     Scene { a, b, sink: Sink::new("s") }
@@ -165,11 +172,23 @@ fn late_standby(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
     a.write(6..=10);
     a.sql("select slotguard.sync()");
     a.arm("record_write", "eio");
-    let b = cluster.standby("b", &a);
+    let b = cluster.node("b").standby_of(&a).create();
+    b.start();
     b.disarm("record_write");
     wait_until("the standby has its anchor", || !b.own_slot_names().is_empty());
     arm(&a, &b);
     a.disarm("record_write");
+    Scene { a, b, sink: Sink::new("s") }
+}
+
+fn new_member(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
+    let a = cluster.primary("a");
+    a.create_slot("s");
+    a.write(1..=5);
+    a.wait_ready("s");
+    let b = cluster.node("b").standby_of(&a).create();
+    arm(&a, &b);
+    b.start();
     Scene { a, b, sink: Sink::new("s") }
 }
 
@@ -224,6 +243,8 @@ cases! {
     before_a_record: "record_write", A, moved_slot, Some("error");
     after_a_record: "record_flushed", A, moved_slot;
     raising_the_pin: "pin_raise", A, moved_slot;
+    writing_the_members: "lease_write", A, new_member, None;
+    renaming_the_members: "lease_rename", A, new_member, None;
 
     creating_the_anchor: "anchor_create", B, enabled_standby, Some("error");
     saving_the_anchor: "anchor_save", B, late_standby, None;

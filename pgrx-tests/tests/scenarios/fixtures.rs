@@ -12,6 +12,36 @@ pub fn guarded_pair(cluster: &Cluster) -> (Node, Node) {
     (a, b)
 }
 
+/// [`guarded_pair`], for a scenario in which a consumer gets ahead of a standby that is not shut down.
+#[track_caller]
+pub fn pair_without_barrier(cluster: &Cluster) -> (Node, Node) {
+    let a = cluster.node("a").set("slotguard.barrier", "").start();
+    let b = cluster.standby("b", &a);
+    a.create_slot("s");
+    b.wait_ready("s");
+    (a, b)
+}
+
+/// Runs `call`, which makes `slot`, while the worker cannot record that. If it then waits for the members to
+/// have the slot, it is cancelled, which leaves the slot in place.
+#[track_caller]
+pub fn make_unrecorded(primary: &Node, slot: &str, call: &str) {
+    let mut statement = primary.spawn(format!("select {call}"));
+    let is_made =
+        format!("select exists (select from pg_replication_slots where slot_name = '{slot}' and not active)");
+    wait_until("the slot is made", || primary.get(&is_made));
+    statement.cancel();
+    if let Err(error) = statement.finish() {
+        assert_eq!(error.sqlstate(), "57014", "{error}");
+    }
+}
+
+/// [`make_unrecorded`], for a test_decoding slot.
+#[track_caller]
+pub fn create_unrecorded(primary: &Node, slot: &str) {
+    make_unrecorded(primary, slot, &format!("pg_create_logical_replication_slot('{slot}', 'test_decoding')"));
+}
+
 /// Waits until the copy is ready and has what the slot's consumer confirmed. A failover after
 /// this repeats nothing.
 #[track_caller]

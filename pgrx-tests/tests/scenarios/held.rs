@@ -103,6 +103,7 @@ fn wal_that_is_put_into_pg_wal_after_the_promotion_saves_the_slot() {
     let cluster = Cluster::new();
     let (a, b) = pair_lacking_the_wal(&cluster);
     b.promote();
+    b.accept_failover();
     assert_held(&b, "s", LACKS_WAL);
     b.write(5..=10);
     write_and_clean_up(&b);
@@ -124,6 +125,7 @@ fn a_crash_amid_the_takeover_frees_no_name() {
 
     let created = b.try_sql("select pg_create_logical_replication_slot('s', 'test_decoding')");
     assert!(created.is_err(), "a client took the recorded slot's name");
+    b.accept_failover();
     assert_held(&b, "s", LACKS_WAL);
     copy_older_wal(&a, &b);
     assert_eq!(consume_once_admitted(&b, "s"), [1, 2, 3, 4]);

@@ -7,7 +7,6 @@ use slotguard_tests::{Cluster, Error, Link, Node, wait_for};
 /// A `slotguard.failover_window` that a scenario can wait out.
 pub const WINDOW: Duration = Duration::from_secs(2);
 pub const SHORT_WINDOW: (&str, &str) = ("slotguard.failover_window", "2s");
-pub const ACCEPT: &str = "select slotguard.accept_failover()";
 
 /// A primary `a` with these settings and no barrier of its own, its member `b` behind an open link,
 /// and a test_decoding slot `s` that is ready on `b`.

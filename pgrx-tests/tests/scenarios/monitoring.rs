@@ -52,8 +52,15 @@ fn the_queries_follow_a_cluster_into_trouble() {
     a.sql("create role monitor login in role pg_monitor");
     a.write([1]);
     sync(&b, &a);
-    shows(&a, &[("slotguard_standby", ZERO), ("slotguard_check_warnings{barrier}", ONE)]);
-    shows(&b, &[("slotguard_standby", ONE), ("slotguard_failover_ready", ONE)]);
+    shows(
+        &a,
+        &[
+            ("slotguard_standby", ZERO),
+            ("slotguard_check_warnings{barrier}", ZERO),
+            ("slotguard_in_doubt", ZERO),
+        ],
+    );
+    shows(&b, &[("slotguard_standby", ONE), ("slotguard_failover_ready", ONE), ("slotguard_covered", ONE)]);
     for node in [&a, &b] {
         shows(node, &[("slotguard_worker_up", ONE), ("slotguard_slot_ready{s,}", ONE)]);
         shows(
@@ -109,7 +116,8 @@ fn the_pre_promote_check_refuses_a_standby_that_has_heard_of_no_slots() {
     let a = cluster.primary("a");
     a.create_slot("s");
     a.arm("record_write", "eio");
-    let b = cluster.standby("b", &a);
+    let b = cluster.node("b").standby_of(&a).create();
+    b.start();
 
     let refusal = pre_promote(&cluster, &b).unwrap_err();
 

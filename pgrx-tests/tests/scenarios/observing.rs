@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use slotguard_tests::{Cluster, Confirm, Node, Shutdown, Workload, holds_for, wait_for, wait_until};
 
-use crate::fixtures::{guarded_pair, sync};
+use crate::fixtures::{guarded_pair, pair_without_barrier, sync};
 
 #[test]
 fn without_the_preload_every_function_and_view_names_the_line_to_add() {
@@ -184,10 +184,13 @@ fn a_fault_that_lasts_is_counted_and_logged_once() {
 #[test]
 fn the_log_has_a_line_for_each_change_of_state_and_no_other() {
     let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
+    let (a, b) = pair_without_barrier(&cluster);
     assert!(a.is_ready("s"));
     let ready = "LOG:  slotguard: slot \"s\" is ready for failover";
-    assert_eq!(lines(&a), ["LOG:  slotguard is recording this primary's slots", ready]);
+    assert_eq!(
+        lines(&a),
+        ["LOG:  slotguard is recording this primary's slots", "LOG:  slotguard: slot \"s\" is recorded"]
+    );
     assert_eq!(lines(&b), ["LOG:  slotguard is following the primary's slots", ready]);
 
     a.reload(&[("slotguard.barrier", "b")]);

@@ -38,10 +38,12 @@ fn a_session_from_before_the_first_record_spares_the_catalog() {
     make_old_slot(&a);
     a.sql("select slotguard.sync()");
     a.arm("record_write", "eio");
-    let b = cluster.standby("b", &a);
+    let b = cluster.node("b").standby_of(&a).create();
+    b.start();
     b.disarm("record_write");
     let old = open_session(&b);
     a.disarm("record_write");
+    b.wait_covered();
     fail_over(&a, &b, old);
 }
 

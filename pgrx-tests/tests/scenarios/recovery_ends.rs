@@ -37,6 +37,7 @@ fn a_restore_to_before_an_earlier_failover_refuses_a_consumer_from_in_between() 
 
     start_restore(&restored, "early");
     wait_until("the restore has ended", || !restored.in_recovery());
+    restored.accept_failover();
     restored.write(3..=9);
 
     let refusal = restored.consumer("s").from(in_between).try_start().err().unwrap();
@@ -59,6 +60,7 @@ fn a_restore_does_not_wait_for_older_wal_and_goes_on_fetching_as_a_primary() {
     start_restore(&b, "target");
 
     wait_until("the restore has ended", || !b.in_recovery());
+    b.accept_failover();
     assert_held(&b, "s", LACKS_WAL);
     b.write([5]);
     b.write_file("go", "");
@@ -81,6 +83,7 @@ fn a_restore_fetches_from_the_archive_though_its_primary_conninfo_hangs() {
     start_restore(&b, "target");
 
     wait_until("the restore has ended", || !b.in_recovery());
+    b.accept_failover();
     assert_eq!(consume_once_admitted(&b, "s"), [1, 2, 3, 4]);
 }
 
@@ -238,6 +241,7 @@ fn a_promotion_that_cannot_write_tags_keeps_the_mark_and_the_fork() {
 
     b.arm("tag_write", "enospc");
     b.promote();
+    b.accept_failover();
     b.write(101..=140);
 
     let start = || b.consumer("s").from(beyond).try_start().err().expect("a refusal");
@@ -260,6 +264,7 @@ fn a_standby_started_as_a_primary_keeps_its_copies_while_a_record_is_half_flushe
     std::fs::remove_file(b.data().join("standby.signal")).unwrap();
 
     start_with_half_flushed_record(&b);
+    b.accept_failover();
 
     assert!(!b.slot("s").invalidated);
     assert_eq!(b.consume("s"), [1, 2, 3]);

@@ -98,6 +98,7 @@ fn a_crashed_primary_is_rewound_and_takes_the_role_back() {
 
     b.start();
     b.promote();
+    b.accept_failover();
     b.reload(&[("slotguard.barrier", "ANY 1 (*)")]);
     b.drop_slot("dropped");
     b.write(7..=9);

@@ -139,5 +139,6 @@ fn a_node_promoted_without_its_worker_refuses_consumers_until_it_has_one() {
 
     b.configure(&[("max_logical_replication_workers", "0")]);
     b.restart();
+    b.accept_failover();
     b.compare(&[&before, &b.consume("s")]).assert_exact();
 }

@@ -21,7 +21,10 @@ fn a_sibling_stays_ready_when_it_is_pointed_at_the_new_primary() {
     sync(&c, &a);
     c.wait_ready("s");
     // A sibling that got further than the new primary could not follow it.
-    c.reload(&[("primary_conninfo", "")]);
+    // It gives up its lease first, or b would hold its consumers until c follows.
+    c.reload(&[("slotguard.barrier", "")]);
+    a.wait_for_log("standby \"c\" is no longer a member");
+    c.reload(&[("primary_conninfo", ""), ("slotguard.barrier", "auto")]);
     wait_until("c has stopped streaming", || c.backends("walreceiver").is_empty());
 
     b.take_over_from(&a);
@@ -35,6 +38,7 @@ fn a_sibling_stays_ready_when_it_is_pointed_at_the_new_primary() {
         assert!(status.ready, "{status:?}");
         status.confirmed_flush >= Some(confirmed)
     });
+    c.wait_covered();
     c.take_over_from(&b);
     c.compare(&[&first, &second, &c.consume("s")]).assert_exact();
     c.compare(&[&c.consume("idle")]).assert_exact();
@@ -112,6 +116,7 @@ fn a_standby_with_only_an_archive_has_the_slots() {
 
     a.kill();
     b.promote();
+    b.accept_failover();
 
     assert_eq!(b.keys(), Vec::from_iter(1..=10));
     b.compare(&[&before, &b.consume("s")]).assert_exact();
@@ -136,6 +141,7 @@ fn restore_and_promote(backup: &Node, target: (&str, &str)) {
     wait_until("the restore has ended", || !backup.in_recovery());
     let is_fetching = "select exists (select from slotguard.status where reason = 'backfilling')";
     wait_until("the slots' older WAL is fetched", || !backup.get::<bool>(is_fetching));
+    backup.accept_failover();
 }
 
 #[test]
@@ -202,6 +208,7 @@ fn a_restore_that_pauses_at_its_target_fetches_the_wal_of_an_older_slot() {
     wait_until("the restore has paused", || b.get("select pg_get_wal_replay_pause_state() = 'paused'"));
     b.wait_ready("s");
     b.promote();
+    b.accept_failover();
 
     assert_eq!(b.consume("s"), [1, 2, 3, 4, 5]);
 }

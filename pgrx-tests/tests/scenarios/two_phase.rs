@@ -128,6 +128,7 @@ fn two_phase_from_start_replication_reaches_the_copy_and_its_disk() {
     b.kill();
     b.start();
     b.promote();
+    b.accept_failover();
     assert_eq!(two_phase_of(&b), (true, Some(at)));
     b.sql("commit prepared 'early'");
     b.sql("commit prepared 'late'");

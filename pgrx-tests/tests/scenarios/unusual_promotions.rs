@@ -32,6 +32,7 @@ fn a_restore_to_before_a_later_fork_delivers_nothing_that_it_undid() {
     restored.write_file("recovery.signal", "");
     restored.start();
     wait_until("the restore has ended", || !restored.in_recovery());
+    restored.accept_failover();
     write_segments(&restored, 101..=103);
 
     assert_eq!(consume_once_admitted(&restored, "s"), [1, 2, 101, 102, 103]);
@@ -120,6 +121,7 @@ fn standby_without_its_signal(cluster: &Cluster) -> (Node, Lsn) {
 #[track_caller]
 fn assert_knows_the_fork(node: &Node, beyond: Lsn) {
     assert!(node.flush_wal() > beyond);
+    node.accept_failover();
     node.wait_ready("s");
     let refusal = node.consumer("s").from(beyond).try_start().err().expect("a refusal");
     assert!(refusal.report().message.contains("ahead of the failover"), "{refusal}");

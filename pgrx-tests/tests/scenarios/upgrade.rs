@@ -4,8 +4,9 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use slotguard_tests::{Cluster, Node, Shutdown, wait_until};
+use slotguard_tests::{Cluster, Node, Shutdown, holds_for, wait_until};
 
 use crate::fixtures::{sync, wait_copy_current};
 
@@ -38,6 +39,24 @@ fn install(cluster: &Cluster, node: &Node) {
 
 fn extension_version(node: &Node) -> String {
     node.get("select extversion from pg_extension where extname = 'slotguard'")
+}
+
+#[test]
+fn a_standby_streams_undisturbed_from_a_primary_on_the_old_release() {
+    let cluster = Cluster::new();
+    let (a, b) = old_pair(&cluster);
+    install(&cluster, &b);
+    b.restart();
+    b.catch_up(&a);
+    let (walreceiver, logged) = (b.backend("walreceiver"), a.log().len());
+
+    a.write(1..=3);
+    b.catch_up(&a);
+
+    holds_for(Duration::from_secs(2), "the walreceiver lives", || walreceiver.is_alive());
+    assert_eq!(a.log_since(logged), "");
+    b.take_over_from(&a);
+    assert_eq!(b.consume("s"), [1, 2, 3]);
 }
 
 #[track_caller]
@@ -187,5 +206,6 @@ fn a_standby_that_could_not_read_a_record_reads_it_once_it_is_upgraded() {
 
     b.wait_ready("s");
     b.promote();
+    b.accept_failover();
     assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
 }

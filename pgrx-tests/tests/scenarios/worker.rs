@@ -118,6 +118,7 @@ fn a_standby_that_crashes_between_applying_and_saving_applies_again() {
     assert_eq!(on_disk(), saved, "the copy was saved, so the crash shows nothing");
     b.start();
     b.promote();
+    b.accept_failover();
 
     assert_eq!(b.confirmed_flush("s"), applied);
     b.compare(&[&before, &b.consume("s")]).assert_exact();

@@ -14,11 +14,11 @@
 //! 4. A doubt is part of the membership, so it passes to the next primary until it is accepted.
 //!
 //! A primary that is started as a standby and promoted again, as Patroni does after a crash, has lost
-//! nothing if its new timeline begins exactly where its own WAL ended.
+//! nothing if its history leaves its timeline exactly where its own WAL ended, and no other primary has
+//! logged a record since.
 
 use std::time::Duration;
 
-use slotguard_model::fork::Fork;
 use slotguard_model::lease::{DirectoryId, Doubt, LeaseFile, Membership, Mode, NodeId, Role};
 use slotguard_model::{Lsn, Moment, Timeline, Timestamp};
 
@@ -63,7 +63,7 @@ pub fn role_at_start(
 }
 
 /// What a node knows once recovery has ended, and it has read the records up to there.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Evidence<'a> {
     /// The file as [`role_at_start`] left it. An error if it could not be read.
     pub file: Result<Option<&'a LeaseFile>, ()>,
@@ -72,8 +72,10 @@ pub struct Evidence<'a> {
     pub lease: Lease,
     pub id: NodeId,
     pub timeline: Timeline,
-    /// Where that timeline left its parent.
-    pub last_fork: Option<Fork>,
+    /// Where its history leaves an earlier timeline.
+    pub end_of: &'a dyn Fn(Timeline) -> Option<Lsn>,
+    /// The timeline of the newest of slotguard's records in that WAL.
+    pub recorded_on: Option<Timeline>,
     /// Where recovery ended.
     pub recovery_end: Lsn,
     /// The time of day at the context's `now`.
@@ -99,9 +101,12 @@ pub fn judge(evidence: Evidence<'_>, cx: Context<'_>) -> (Verdict, Membership) {
     let was_last_primary = match file.map(|file| file.role) {
         None => evidence.file.is_ok(),
         Some(Role::Primary { timeline, .. }) => timeline == evidence.timeline,
-        Some(Role::Demoted { timeline, end, .. }) => evidence
-            .last_fork
-            .is_some_and(|fork| (fork.from, fork.lsn) == (timeline, end) || (cx.skips)("lease_own_wal_only")),
+        // There may be several timelines since, if this node has crashed in a promotion of its own. It logs
+        // nothing before it has changed the file, so a later record is another primary's.
+        Some(Role::Demoted { timeline, end, .. }) => {
+            let is_own = (evidence.end_of)(timeline) == Some(end) && evidence.recorded_on <= Some(timeline);
+            is_own || (cx.skips)("lease_own_wal_only")
+        }
         Some(Role::Standby) => false,
     };
     if was_last_primary {

@@ -140,7 +140,7 @@ impl Takeover {
         }
         self.begin(world);
         if let (Some(lease), Some(ending)) = (lease, &self.ending) {
-            lease.open(ending.replayed.membership(), ending.at.or(world.replayed()).unwrap_or_default());
+            lease.open(&ending.replayed, ending.at.or(world.replayed()).unwrap_or_default());
         }
         // The slots that need nothing written are let go before any other is written.
         self.review(world, Duration::ZERO);

@@ -12,6 +12,7 @@ use slotguard_engine::world::Published;
 use slotguard_model::barrier::Barrier;
 use slotguard_model::lease::readiness::Report;
 use slotguard_model::lease::{Membership, Mode};
+use slotguard_model::replayed::ReplayedSlots;
 use slotguard_model::{Lsn, Moment};
 use slotguard_pg::log::Message;
 use slotguard_pg::{server, wal};
@@ -63,16 +64,27 @@ impl Duties for LeaseDuties {
         }
     }
 
-    fn open(&mut self, replayed: Option<&Membership>, recovery_end: Lsn) {
+    fn open(&mut self, records: &ReplayedSlots, recovery_end: Lsn) {
         let (at_start, timeline, settings) = (file::at_start(), wal::timeline(), current_settings());
-        let (last_fork, lease) = (NODE.history().last_fork(), with_lease(|lease, _| *lease));
+        let (history, lease) = (NODE.history(), with_lease(|lease, _| *lease));
+        let end_of = &|timeline| history.fork_from(timeline).map(|fork| fork.lsn);
+        let (replayed, recorded_on) = (records.membership(), records.newest().map(|newest| newest.timeline));
         self.failover = with_members(|members, cx| {
             // An earlier worker may have done this.
             members.settings().is_none().then(|| {
                 let file = at_start.file.as_ref().map(Option::as_ref).map_err(|_| ());
                 let (id, clock) = (at_start.id, server::now());
-                let evidence =
-                    Evidence { file, replayed, lease, id, timeline, last_fork, recovery_end, clock };
+                let evidence = Evidence {
+                    file,
+                    replayed,
+                    lease,
+                    id,
+                    timeline,
+                    end_of,
+                    recorded_on,
+                    recovery_end,
+                    clock,
+                };
                 let (verdict, membership) = promotion::judge(evidence, cx);
                 *members = Members::open(&membership, settings, cx);
                 (verdict, recovery_end)

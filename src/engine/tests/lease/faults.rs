@@ -1,11 +1,12 @@
 //! What operators and bad luck do to the cluster.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use slotguard_engine::lease::promotion::Verdict;
-use slotguard_model::Timeline;
 use slotguard_model::lease::Mode;
+use slotguard_model::{Lsn, Timeline};
 
 use crate::link::{Link, Up};
 use crate::node::{Node, State, micros};
@@ -233,9 +234,12 @@ impl World {
     }
 
     /// Whether promoting this node would be starting an old primary again, which the promise rules out.
+    /// It is an old primary until it has replayed a record of the new one's.
     pub fn is_old_primary(&self, index: usize) -> bool {
         let node = &self.nodes[index];
-        index != self.primary && node.disk.wrote_up_to == Some(node.wal_end())
+        let membership_at = |end: Lsn| node.disk.wal[end.0 as usize - 1].membership.as_ref().map(Rc::as_ptr);
+        let has_heard_nothing = |end| membership_at(end) == membership_at(node.wal_end());
+        index != self.primary && node.disk.wrote_up_to.is_some_and(has_heard_nothing)
     }
 
     fn fail_over(&mut self, index: usize) -> Result<(), Broken> {

@@ -8,7 +8,6 @@ use slotguard_engine::lease::identity::Identity;
 use slotguard_engine::lease::primary::{Members, Settings, Snapshot};
 use slotguard_engine::lease::promotion::{self, Evidence, Start, Verdict};
 use slotguard_engine::lease::standby::Lease;
-use slotguard_model::fork::Fork;
 use slotguard_model::lease::message::Abstention;
 use slotguard_model::lease::{LeaseFile, Membership, Mode, NodeId, Role};
 use slotguard_model::{Lsn, Moment, Timeline, Timestamp};
@@ -22,8 +21,8 @@ pub struct Record {
     /// No two records of a history have the same.
     pub serial: u64,
     pub timeline: Timeline,
-    /// The last membership up to and including this record.
-    pub membership: Option<Rc<Membership>>,
+    /// The last membership up to and including this record, with the timeline that it was logged on.
+    pub membership: Option<Rc<(Membership, Timeline)>>,
 }
 
 /// What survives a crash, and what a disk snapshot has.
@@ -32,7 +31,6 @@ pub struct Disk {
     pub identity: Identity,
     pub wal: Vec<Record>,
     pub timeline: Timeline,
-    pub last_fork: Option<Fork>,
     pub file: Option<LeaseFile>,
     pub settings: Settings,
     pub has_backup_label: bool,
@@ -132,27 +130,28 @@ impl Node {
 
     /// The verdict if recovery ended now, on a new timeline if one is given.
     pub fn judge(&self, timeline: Option<Timeline>, cx: Context<'_>) -> (Verdict, Membership) {
-        let disk = &self.disk;
+        let (disk, timeline) = (&self.disk, timeline.unwrap_or(self.disk.timeline));
+        let last = disk.wal.last().and_then(|record| record.membership.as_deref());
+        let end_of =
+            |old| (old < timeline).then(|| Lsn(disk.wal.partition_point(|it| it.timeline <= old) as u64));
         let evidence = Evidence {
             file: Ok(disk.file.as_ref()),
-            replayed: disk.wal.last().and_then(|record| record.membership.as_deref()),
+            replayed: last.map(|(membership, _)| membership),
             lease: self.lease,
             id: self.id,
-            timeline: timeline.unwrap_or(disk.timeline),
-            last_fork: timeline.map(|to| self.fork_to(to)).or(disk.last_fork),
+            timeline,
+            end_of: &end_of,
+            recorded_on: last.map(|(_, timeline)| *timeline),
             recovery_end: self.wal_end(),
             clock: Timestamp(cx.now.0 as i64),
         };
         promotion::judge(evidence, cx)
     }
 
-    pub fn fork_to(&self, to: Timeline) -> Fork {
-        Fork { lsn: self.wal_end(), from: self.disk.timeline, to }
-    }
-
     pub fn append(&mut self, serial: u64, membership: Option<Membership>) {
         let last = self.disk.wal.last().and_then(|record| record.membership.clone());
-        let (timeline, membership) = (self.disk.timeline, membership.map(Rc::new).or(last));
+        let timeline = self.disk.timeline;
+        let membership = membership.map(|membership| Rc::new((membership, timeline))).or(last);
         self.disk.wal.push(Record { serial, timeline, membership });
     }
 

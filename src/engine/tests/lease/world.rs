@@ -92,7 +92,6 @@ impl World {
                 identity: world.new_identity(),
                 wal: Vec::new(),
                 timeline: Timeline(1),
-                last_fork: None,
                 file: None,
                 settings: Settings { mode: Mode::Auto, window: WINDOW },
                 has_backup_label: false,
@@ -174,9 +173,7 @@ impl World {
         let (verdict, membership) = node.judge(timeline, cx);
         let members = Members::open(&membership, node.disk.settings, cx);
         node.state = State::Primary(Box::new(Primary { members, storing: None }));
-        if let Some(timeline) = timeline {
-            (node.disk.last_fork, node.disk.timeline) = (Some(node.fork_to(timeline)), timeline);
-        }
+        node.disk.timeline = timeline.unwrap_or(node.disk.timeline);
         (self.primary, self.run) = (index, self.run + 1);
         self.waits.clear();
         self.write();
