@@ -62,8 +62,8 @@ impl Cluster {
         self.finish_checkpoint(at);
     }
 
-    /// A checkpoint that has found no logical slot removes even the files of one that is made just then. That race is
-    /// the server's own, so no user's slot is made to run it.
+    /// A checkpoint that has found no logical slot removes even the files of one that is made just then. That
+    /// race is the server's own, so no user's slot is made to run it.
     pub fn finish_removing_files(&self, at: usize) {
         let next = self.node(at).run.checkpoint.map(|checkpoint| checkpoint.next);
         if let Some(Step::RemoveFiles(_)) = next {

@@ -1,7 +1,7 @@
 //! Three nodes, a clock, and chance.
 //!
-//! There is one thread. A process runs as a function call, and other processes get their turn inside its calls to
-//! the server. A process that is ended meanwhile unwinds at its next call.
+//! There is one thread. A process runs as a function call, and other processes get their turn inside its
+//! calls to the server. A process that is ended meanwhile unwinds at its next call.
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::BTreeMap;
@@ -24,7 +24,8 @@ pub const NODES: usize = 3;
 macro_rules! tell {
     ($cluster:expr, $node:expr, $($line:tt)*) => {
         if $cluster.is_told {
-            println!("{:indent$}{}: {}", "", ["A", "B", "C"][$node], format!($($line)*), indent = 4 * $cluster.depth.get());
+            let indent = "    ".repeat($cluster.depth.get());
+            println!("{indent}{}: {}", ["A", "B", "C"][$node], format!($($line)*));
         }
     };
 }

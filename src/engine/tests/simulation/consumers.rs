@@ -223,8 +223,8 @@ impl Cluster {
         tell!(self, at, "the consumer of {name} confirms {} again", state.confirmed);
         self.note_confirmation(&node, &state);
         drop(node);
-        // Until the worker has looked, nothing durable has the highest position: a checkpoint may save the lower one.
-        // Nor does a worker that has only just been started know of it.
+        // Until the worker has looked, nothing durable has the highest position: a checkpoint may save the
+        // lower one. Nor does a worker that has only just been started know of it.
         let is_informed = {
             let run = &self.node(at).run;
             run.worker_pid.is_some() && run.worker_pid == run.last_logger

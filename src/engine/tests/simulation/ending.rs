@@ -124,8 +124,8 @@ impl Cluster {
         }
     }
 
-    /// With no new timeline, the primary may have taken one of its predecessor's restarts for the fork. That node then cannot
-    /// tell the records from its own, until the consumer has moved on.
+    /// With no new timeline, the primary may have taken one of its predecessor's restarts for the fork. That
+    /// node then cannot tell the records from its own, until the consumer has moved on.
     fn has_guessed_fork(&self, primary: usize) -> bool {
         let node = self.node(primary);
         let mut forks = node.prefix().recorded.values().filter_map(|recorded| recorded.entry.fork);

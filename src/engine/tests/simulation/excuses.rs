@@ -1,5 +1,5 @@
-//! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from what happened
-//! to the node, and loosens the checks only for the slots that were there at the time.
+//! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from
+//! what happened to the node, and loosens the checks only for the slots that were there at the time.
 
 use std::path::Path;
 
@@ -33,8 +33,8 @@ impl Cluster {
         self.truth.borrow_mut().owed.retain(|name, owed| node.has_slot(name, *owed));
     }
 
-    /// Drops the slots that stand beyond a fork, and of which `is_unnoticed` says that slotguard cannot tell. They would
-    /// give a wrong stream, as they do on a server that has never had slotguard.
+    /// Drops the slots that stand beyond a fork, and of which `is_unnoticed` says that slotguard cannot tell.
+    /// They would give a wrong stream, as they do on a server that has never had slotguard.
     fn drop_slots_beyond_fork(&self, at: usize, is_unnoticed: impl Fn(&Slot) -> bool) {
         let mut node = self.node(at);
         let usable = node.all().filter(|slot| slot.state.is_usable() && slot.state.plugin == PLUGIN);
@@ -48,8 +48,8 @@ impl Cluster {
         }
     }
 
-    /// A position that no record vouches for is tested against the fork only if the worker gets to that before the node is
-    /// next started.
+    /// A position that no record vouches for is tested against the fork only if the worker gets to that
+    /// before the node is next started.
     fn excuse_untested_positions(&self, at: usize) {
         if unrecorded_failovers(&self.node(at)).next().is_some() {
             self.drop_slots_beyond_fork(at, |slot| {
@@ -75,8 +75,9 @@ impl Cluster {
         truth.has_lost_pin |= was_stand_in && !truth.was_limited;
     }
 
-    /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size has invalidated the anchor, or the worker never came
-    /// to make one, records go with it that the takeover has yet to read, or would read again after a restart.
+    /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size has invalidated the anchor, or the
+    /// worker never came to make one, records go with it that the takeover has yet to read, or would read
+    /// again after a restart.
     pub fn excuse_removal(&self, node: &Node) {
         let shared = &node.run.memory.shared;
         let is_unread = shared.replay.is_archive_recovery.get() && shared.takeover.phase() == Phase::Reading;
@@ -94,8 +95,8 @@ impl Cluster {
         truth.has_lost_pin = node.run.has_reloaded && !node.has_pin() && node.has_invalid_anchor();
     }
 
-    /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may yet lose it. The
-    /// slot then gets a new identity, and is not brought up to its last record.
+    /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may
+    /// yet lose it. The slot then gets a new identity, and is not brought up to its last record.
     pub fn excuse_failed_sync(&self, at: usize, folder: &Path) {
         let slot = self.node(at).all().find(|slot| files::slot_folder(&slot.name()) == folder);
         slot.into_iter().for_each(|slot| self.facts(&slot.state).may_move_back = true);
@@ -105,7 +106,8 @@ impl Cluster {
     pub fn excuse_restart(&self, at: usize) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
-        // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are missing.
+        // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are
+        // missing.
         let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));
         if node.find(&ANCHOR).is_none() && !has_state_file && !self.truth.borrow().has_dropped_anchor {
             self.forget_missing(&node);
@@ -135,8 +137,8 @@ impl Cluster {
     pub fn excuse_failover(&self, at: usize, begins_timeline: bool) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
-        // A failover that began no timeline looks like a restart: to other nodes until a record follows it, and to a
-        // former primary of that timeline whose slots are still tagged as its own.
+        // A failover that began no timeline looks like a restart: to other nodes until a record follows it,
+        // and to a former primary of that timeline whose slots are still tagged as its own.
         let is_hidden = unrecorded_failovers(&node).any(|item| item.content == Content::ShutdownCheckpoint);
         let is_noticed = begins_timeline && node.config.has_library;
         let is_like_restart = !is_noticed && node.last_led == Some(node.prefix().timeline());

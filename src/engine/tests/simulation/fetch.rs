@@ -48,8 +48,8 @@ impl Cluster {
             progress.outcome = Some(Ok(()));
             return None;
         };
-        // A checkpoint may overtake a fetch whose slot has moved on or lost its WAL. The worker cannot prevent that,
-        // so the fetching process has to look for the next segment before it links one.
+        // A checkpoint may overtake a fetch whose slot has moved on or lost its WAL. The worker cannot
+        // prevent that, so the fetching process has to look for the next segment before it links one.
         let is_overtaken = !node.segments.contains(&(segment + 1)) && segment < node.run.last_removed;
         if node.config.sources != Sources::Working || is_overtaken {
             progress.outcome = Some(Err(Fault::new("the source has failed")));

@@ -1,8 +1,8 @@
-//! The engine's real roles on three simulated servers, under random histories, with the promises checked at each
-//! step. docs/testing.md says what is modelled and what is left out.
+//! The engine's real roles on three simulated servers, under random histories, with the promises checked at
+//! each step. docs/testing.md says what is modelled and what is left out.
 //!
-//! `SEED=n` replays one history and prints it, with the safeguard `MISTAKE` taken out if that is set. `SEEDS=n` says
-//! how many histories to run.
+//! `SEED=n` replays one history and prints it, with the safeguard `MISTAKE` taken out if that is set.
+//! `SEEDS=n` says how many histories to run.
 
 mod checkpoints;
 mod cluster;

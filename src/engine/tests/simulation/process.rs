@@ -114,8 +114,8 @@ impl<'a> Process<'a> {
         new
     }
 
-    /// Sleeps, while the worker most likely gets on. If it does not, the sleep is a long one, which keeps short the
-    /// waits that must run out.
+    /// Sleeps, while the worker most likely gets on. If it does not, the sleep is a long one, which keeps
+    /// short the waits that must run out.
     fn rest(&self, duration: Duration) {
         self.cluster.wait(duration);
         if self.cluster.work(self.at).is_none() {

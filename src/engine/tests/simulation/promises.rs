@@ -176,8 +176,8 @@ impl Cluster {
         if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
             self.facts(&old.state).had_good_copy = true;
         }
-        // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond a fork goes
-        // back to its record until replay has caught up.
+        // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond
+        // a fork goes back to its record until replay has caught up.
         let is_beyond_fork =
             node.prefix().history.0.get(1).is_some_and(|&(_, fork)| old.state.confirmed > fork);
         let is_unsure = is_beyond_fork && !node.is_primary() && !node.place(old.index).has_moved;
@@ -225,8 +225,8 @@ impl Cluster {
         }
     }
 
-    /// Whether a consumer comes to a server that runs without the library. Only a slot that was held is promised never
-    /// to give a wrong stream there, so any other is read only if all is well with it.
+    /// Whether a consumer comes to a server that runs without the library. Only a slot that was held is
+    /// promised never to give a wrong stream there, so any other is read only if all is well with it.
     pub fn may_read_unguarded(&self, node: &Node, state: &SlotState) -> bool {
         let is_owed = self.owed(&state.name).is_none_or(|owed| owed == state.database);
         let checked =
@@ -254,7 +254,8 @@ impl Cluster {
         Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
         Promise::OnlyTheDivergedAreRefused
             .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));
-        // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server then raises an error.
+        // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server
+        // then raises an error.
         if node.can_send_from(state.restart) || !facts.has_lost_track {
             insist("let in: ", self.check_decoding(&node, state));
         }
@@ -273,8 +274,8 @@ impl Cluster {
     pub fn check_divergence(&self, at: usize, state: &SlotState) {
         let (node, mut facts) = (self.node(at), self.facts(state));
         self.count("diverged consumers refused");
-        // With no barrier, a standby may have WAL that the consumer has read, but not the record which says that the
-        // consumer has passed the last fork.
+        // With no barrier, a standby may have WAL that the consumer has read, but not the record which says
+        // that the consumer has passed the last fork.
         let lacks_record = facts.awaited_record.is_some_and(|record| !node.has(record));
         let is_right = !node.has(facts.read) || facts.may_be_refused || facts.has_lost_track || lacks_record;
         Promise::OnlyTheDivergedAreRefused.require(is_right, || ("refused", facts.read));
@@ -316,7 +317,8 @@ impl Cluster {
         let valid = node.wal.entries_of(invalid).filter(|entry| entry.state.is_valid());
         let (facts, newest) = (self.facts(invalid), valid.clone().next());
         let usable = valid.clone().find(|entry| entry.state.is_usable());
-        // The newest record does not say where the slot starts. An older copy will do only if it is known to be of that slot, with the same two_phase.
+        // The newest record does not say where the slot starts. An older copy will do only if it is known to
+        // be of that slot, with the same two_phase.
         let key = |entry: Entry| (entry.id, entry.state.two_phase_at);
         if newest.is_some_and(|entry| entry.state.is_creating())
             && !(facts.had_good_copy && usable.map(key) == newest.map(key))
@@ -327,8 +329,9 @@ impl Cluster {
             Some(state) => (state.restart, state.catalog_xmin),
             None => (facts.starts[0].at.lsn, facts.starts[0].catalog_xmin),
         };
-        // A rewrite does not say what it removes, so one that no pin is known to have held back counts as damage.
-        // An entry has room for one stretch without a pin, so two are taken together with all that lies between.
+        // A rewrite does not say what it removes, so one that no pin is known to have held back counts as
+        // damage. An entry has room for one stretch without a pin, so two are taken together with all that
+        // lies between.
         let mut was_unpinned = false;
         // A copy that has had to stand in for a record with no position is searched like one with no record.
         let mut oldest_first = valid.clone().collect::<Vec<_>>().into_iter().rev();

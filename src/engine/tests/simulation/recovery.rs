@@ -191,8 +191,6 @@ impl Cluster {
     fn end_redo(&self, at: usize, end: Lsn) -> Option<()> {
         self.replay(at, end)?;
         let mut node = self.node(at);
-        // The replay of other events may have gone on meanwhile.
-        let end = node.end();
         node.wal.cut(end);
         node.segments.retain(|&segment| segment <= segment_of(end));
         let has_begun = node.run.startup_pid.is_some();

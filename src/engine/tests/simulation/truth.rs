@@ -1,5 +1,5 @@
-//! What really happened to each slot. Every slot that is ever made has a `database` of its own, so the checks know
-//! which slot a state is of without relying on slotguard's ids.
+//! What really happened to each slot. Every slot that is ever made has a `database` of its own, so the checks
+//! know which slot a state is of without relying on slotguard's ids.
 
 use std::cell::RefMut;
 use std::collections::{BTreeMap, BTreeSet};
@@ -50,8 +50,8 @@ pub struct Facts {
     pub may_move_back: bool,
     /// Its consumer may be refused though it has not diverged. Each place that sets this says why.
     pub may_be_refused: bool,
-    /// A primary has had it while slotguard could not read its records. Nobody then brings the slot up to them, or
-    /// keeps track of the fork, or knows that the pin was in place.
+    /// A primary has had it while slotguard could not read its records. Nobody then brings the slot up to
+    /// them, or keeps track of the fork, or knows that the pin was in place.
     pub has_lost_track: bool,
 }
 

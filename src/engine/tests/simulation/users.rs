@@ -65,8 +65,8 @@ impl Cluster {
         })
     }
 
-    /// Makes a logical slot, at the position of `source` if there is one. Each has a database of its own, by which the
-    /// checks know it.
+    /// Makes a logical slot, at the position of `source` if there is one. Each has a database of its own, by
+    /// which the checks know it.
     pub fn create(&self, at: usize, name: Name, source: Option<Name>) -> Option<()> {
         self.slot_command(at, |world| {
             self.finish_removing_files(at);
@@ -103,7 +103,8 @@ impl Cluster {
             let mut node = world.node();
             state.confirmed = node.end();
             if let Some(source) = source {
-                // Only a slot that is being read is copied. What the gate knows of any other would have to go with it.
+                // Only a slot that is being read is copied. What the gate knows of any other would have to go
+                // with it.
                 let is_read =
                     node.run.connections.get(&source).is_some_and(|connection| connection.is_past_fork());
                 let source =

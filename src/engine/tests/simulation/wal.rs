@@ -1,7 +1,7 @@
 //! The WAL, with what is true of the cluster after each of its records.
 //!
-//! All records have one length, and a segment has eight. Transaction ids are kept in 64 bits, so that the checks
-//! never rely on the circular order that slotguard uses.
+//! All records have one length, and a segment has eight. Transaction ids are kept in 64 bits, so that the
+//! checks never rely on the circular order that slotguard uses.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -39,8 +39,8 @@ pub fn mapping_name(lsn: Lsn) -> String {
     format!("map-{}", lsn.0)
 }
 
-/// A place in the WAL that means the same on every node. A new era begins with each failover, whether or not that
-/// begins a timeline.
+/// A place in the WAL that means the same on every node. A new era begins with each failover, whether or not
+/// that begins a timeline.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Position {
     pub lsn: Lsn,
@@ -95,7 +95,8 @@ pub struct Prefix {
     pub recorded: Rc<BTreeMap<Name, RecordedSlot>>,
     /// The start of the newest record of the whole set.
     pub whole_at: Lsn,
-    /// The newest record promises the pin, and there has been no failover since, nor has anybody dropped the pin.
+    /// The newest record promises the pin, and there has been no failover since, nor has anybody dropped the
+    /// pin.
     pub is_pinned: bool,
     /// A reader of the WAL can tell that: the primary has not been restarted since.
     pub is_pin_known: bool,

@@ -45,8 +45,8 @@ impl Cluster {
         Some(())
     }
 
-    /// One pass of the worker, which is started if need be. Returns how long it means to sleep, or None if it cannot
-    /// run now or does not live to the end of the pass.
+    /// One pass of the worker, which is started if need be. Returns how long it means to sleep, or None if it
+    /// cannot run now or does not live to the end of the pass.
     pub fn work(&self, at: usize) -> Option<Duration> {
         self.start_worker(at);
         let mut node = self.node(at);
