@@ -145,7 +145,7 @@ impl Ending {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
             (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
-            (_, Some(_), Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            (_, Some(inherited), Some(entry)) => self.as_it_is(world, local, entry, inherited.unpinned()),
             // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
             (_, None, Some(entry)) => {
                 self.as_it_is(world, local, entry, Some(self.unpinned_since(entry.state.confirmed)))
