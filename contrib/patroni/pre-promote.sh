@@ -1,5 +1,5 @@
 #!/bin/sh
-# Patroni's pre_promote check: fails if promoting this standby would lose a guarded slot.
+# Patroni's pre_promote check: fails if a guarded slot would not work once this standby is promoted.
 #
 # usage: pre-promote.sh CONNINFO
 #
@@ -9,7 +9,7 @@
 # It asks less than slotguard.failover_ready(), and lets these reasons pass:
 #   unverified         Patroni starts a rebooted leader as a standby, and promotes it again. Its
 #                      slots are still its own.
-#   catching_up        Promotion waits for that by itself.
+#   catching_up        The worker finishes that after the promotion.
 #   creating           No consumer has been given the slot.
 #   invalidated        The slot was lost on the primary, and no other standby has it either.
 #   database_missing   The slot went with its database.
