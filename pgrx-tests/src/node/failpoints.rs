@@ -1,4 +1,4 @@
-//! slotguard's failpoints. `src/failpoint.rs` lists the actions.
+//! slotguard's failpoints. `src/server/failpoint.rs` lists the actions.
 
 use std::fs;
 use std::path::PathBuf;
