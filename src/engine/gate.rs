@@ -1,8 +1,8 @@
 //! The gate: what a consumer's own process checks before it decodes from a slot, or makes one.
 //!
-//! Its part of the safety argument: nobody reads from a slot that the worker has not made final, no client can
-//! take the name of a slot that this node has yet to make, and no consumer starts at a position that it read on
-//! a timeline which this node has left. Every wait here ends in a refusal if it lasts, and never in a way in.
+//! Its part of the safety argument: nobody reads from a slot that the worker has not made final, and no client can
+//! take the name of a slot that this node has yet to make. Every wait here ends in a refusal if it lasts, and never in
+//! a way in. The consumer's position is tested in `divergence`.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
@@ -11,15 +11,15 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::Entry;
-use slotguard_model::slot::{ANCHOR, Slot};
+use slotguard_model::slot::ANCHOR;
 use slotguard_model::tag::Tagged;
 use slotguard_model::{Lsn, Moment, Name};
 
 use crate::ask::{self, Ticket};
 use crate::shared::Phase;
 use crate::timing::TICK;
-use crate::world::{Fault, LogLine, Published, World};
-use crate::{anchor, slots, tags};
+use crate::world::{Fault, Published, World};
+use crate::{anchor, slots};
 
 /// How long after the first client has come the records are waited for, with a worker and without.
 const READ_WITHIN: Duration = Duration::from_secs(30);
@@ -40,15 +40,24 @@ pub enum Refusal {
     /// The worker has not read the records yet.
     NotTakenOver(Name),
     Held(Name, Box<Reason>),
-    /// The consumer asks for `start`, which it must have read beyond the fork.
+    /// The consumer comes with `position`, which it must have read beyond the fork.
     Diverged {
         slot: Name,
-        start: Lsn,
+        claim: Claim,
+        position: Lsn,
         fork: Fork,
         confirmed: Lsn,
     },
     /// With no tag to go by, neither the gate nor the barrier could do its work.
     TagUnreadable(Fault),
+}
+
+/// How a consumer comes with a position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    Start,
+    Advance,
+    Confirmation,
 }
 
 fn phase(world: &dyn World) -> Option<Phase> {
@@ -122,6 +131,8 @@ pub fn check_taken_over(world: &dyn World, name: Name, is_recorded: bool) -> Res
 pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
     let name = local.slot.name();
     if local.state().is_creating() {
+        // A creation that begins on a standby may find its start beyond the fork.
+        world.per_slot()[local.slot.index].decoded_in_recovery.set(world.in_recovery().then_some(name));
         return check_creation(world, name);
     }
     if name == ANCHOR {
@@ -145,7 +156,7 @@ pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
 
 /// Some clients create a slot that they do not find, and would then silently skip all that they had not got. The
 /// slot that is being made is not persistent yet, so a refusal leaves nothing behind.
-fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
+pub fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
     match phase(world) {
         Some(Phase::Reading) if may_inherit(world) => Err(Refusal::NotTakenOver(name)),
         Some(Phase::Holding) => {
@@ -159,57 +170,6 @@ fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
             }
         }
         _ => Ok(()),
-    }
-}
-
-/// A consumer asks to start at `start`. START_REPLICATION names no timeline: a position that was read on the old
-/// timeline beyond the fork means something else on this one, and the server would silently skip up to it.
-///
-/// Returns the refusal that `slotguard.on_divergence = warning` has turned into a warning, if there is one.
-pub fn check_start(world: &dyn World, local: &LocalSlot, start: Lsn) -> Result<Option<Refusal>, Refusal> {
-    let fork = slots::open_fork(world, local).filter(|fork| phase(world).is_some() && fork.is_passed(start));
-    let Some(fork) = fork else { return Ok(None) };
-    let refusal =
-        Refusal::Diverged { slot: local.slot.name(), start, fork, confirmed: local.state().confirmed };
-    if !world.refuses_divergence() {
-        return Ok(Some(refusal));
-    }
-    undo_two_phase(world, &local.slot, start);
-    Err(refusal)
-}
-
-/// The refused command may have switched two_phase on, at its own bad position.
-fn undo_two_phase(world: &dyn World, slot: &Slot, start: Lsn) {
-    if slot.state.two_phase && slot.state.two_phase_at == start {
-        world.change_slot(slot, &mut |slot| {
-            (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE)
-        });
-        world.save_slot(slot).unwrap_or_else(|fault| world.report(&fault));
-    }
-}
-
-/// The position up to which this process may decode from `local` before it must call [`pass_fork`]. Up to there a
-/// consumer needs nothing to be written.
-pub fn free_until(world: &dyn World, local: &LocalSlot) -> Lsn {
-    let at_fork = slots::open_fork(world, local).filter(|_| !world.in_recovery());
-    at_fork.map_or(Lsn::MAX, |fork| fork.lsn)
-}
-
-/// This process is about to decode past the fork. From here on the slot's position may be one of this timeline,
-/// and the tag must say that the slot is this node's.
-///
-/// `is_consumer`: it is the slot's consumer, which has started at or below the fork, and not somebody who peeks or
-/// advances. Its positions are this timeline's from now on, so the fork is forgotten. The standbys must hear of
-/// that before it gets any, or a second failover would take it for one that had diverged: see [`recorded`].
-pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
-    let written = tags::update(world, slot, |tag| {
-        if tag.is_recorded() {
-            tags::mark_recorded(world, tag, slot);
-        }
-        tag.fork.take_if(|_| is_consumer);
-    });
-    if let Err(fault) = written {
-        world.log(LogLine::warning(format!("slotguard: {fault}")));
     }
 }
 
@@ -227,21 +187,25 @@ pub enum Recorded {
 /// two_phase, and with that whatever the consumer got next.
 pub fn recorded(world: &dyn World, name: &Name) -> Recorded {
     let local = world.find_slot(name).map(|slot| slots::with_tag(world, slot));
-    let Some(local) = local.filter(|local| slots::is_guarded(world, local)) else {
-        return Recorded::Needless;
-    };
+    local
+        .filter(|local| slots::is_guarded(world, local))
+        .map_or(Recorded::Needless, |local| recorded_as(world, &local))
+}
+
+/// [`recorded`], for a slot that is guarded.
+pub fn recorded_as(world: &dyn World, local: &LocalSlot) -> Recorded {
     // A user's slot that has a recorded slot's name is never logged. A stream that it had before the promotion goes on.
-    if matches!(held_for(world, name, false), Some(Reason::NameClash { .. })) {
+    if matches!(held_for(world, &local.slot.name(), false), Some(Reason::NameClash { .. })) {
         return Recorded::Needless;
     }
     let place = &world.per_slot()[local.slot.index];
-    match local.tagged.id().map(|id| Entry::digest(id, local.state(), slots::open_fork(world, &local))) {
+    match local.tagged.id().map(|id| Entry::digest(id, local.state(), slots::open_fork(world, local))) {
         Some(digest) if place.digest.load(SeqCst) == digest => {
             Recorded::At(place.digest_lsn.get(), place.digest_at.get().unwrap_or_default())
         }
         _ => {
             // The worker may have this place's tag from an earlier slot that looked just the same.
-            place.tag_changed.set(true);
+            place.tag_version.fetch_add(1, SeqCst);
             Recorded::NotYet
         }
     }

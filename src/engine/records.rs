@@ -10,6 +10,7 @@ use std::time::Duration;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Record, Unreadable};
 use slotguard_model::replayed::ReplayedSlots;
+use slotguard_model::slot::ANCHOR;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Moment};
 
@@ -24,9 +25,9 @@ pub struct RecordReader {
     pub replayed: ReplayedSlots,
     /// `replayed` holds every record before this.
     pub position: Lsn,
-    /// The start of the first shutdown checkpoint or end-of-recovery record that this reader has met since the
-    /// newest slotguard record.
-    pub first_restart: Option<Lsn>,
+    /// The start of the first and of the last shutdown checkpoint or end-of-recovery record that this reader has met
+    /// since the newest slotguard record.
+    pub restarts: Option<(Lsn, Lsn)>,
     /// No WAL before this may be skipped.
     scan_until: Lsn,
     /// Whether there may be more to read after `scan_until`.
@@ -60,7 +61,7 @@ impl RecordReader {
         RecordReader {
             replayed,
             position,
-            first_restart: None,
+            restarts: None,
             scan_until,
             follows_replay: false,
             saved_at: None,
@@ -107,7 +108,8 @@ impl RecordReader {
             let newest = self.replayed.newest();
             let is_foreign =
                 newest.is_some_and(|newest| history.timeline_at(Lsn(newest.end.0 - 1)) != newest.timeline);
-            if replayed < saved_at || is_foreign {
+            // After a promotion the state goes on through this node's own records.
+            if (replayed < saved_at && world.end_of_wal() < saved_at) || is_foreign {
                 self.start_over(world, "it describes WAL that this node has not replayed");
             }
         }
@@ -159,13 +161,13 @@ impl RecordReader {
                     }
                     Err(why) => self.replayed.note_unreadable(item.start, why),
                 }
-                self.first_restart = None;
+                self.restarts = None;
                 stats.records_read.fetch_add(1, Relaxed);
             }
             Some(PrimaryEvent::Checkpoint { redo, began }) => self.replayed.note_checkpoint(redo, began),
             Some(PrimaryEvent::Restart) => {
                 self.replayed.note_restart(item.end);
-                self.first_restart.get_or_insert(item.start);
+                self.restarts.get_or_insert((item.start, item.start)).1 = item.start;
             }
             Some(PrimaryEvent::WalLevelLowered) => self.replayed.note_wal_level_lowered(),
             None => {}
@@ -189,7 +191,11 @@ impl RecordReader {
             // The last whole set came after the last restartpoint, which the server still has, or it came from
             // this node. Until then the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
-            self.position = redo.min(self.scan_until);
+            // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
+            let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
+            let earlier = by_anchor.into_iter().chain([world.shared().replay.first.get()]);
+            let next = earlier.filter(|&start| start > self.position).fold(redo, Lsn::min);
+            self.position = next.min(self.scan_until);
         }
     }
 

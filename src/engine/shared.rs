@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::SlotState;
-use slotguard_model::{Lsn, Moment, Timeline, Timestamp, Xid};
+use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
 use zerocopy::FromBytes;
 
 #[derive(Default, FromBytes)]
@@ -86,6 +86,8 @@ pub struct TakeoverState {
     /// Set, to when the records were read, while some slot is held only until the worker gets round to it.
     pub settling_since: AtomicMoment,
     /// The fork that this node's copies have come through. `fork_to` is stored last.
+    /// No slot's consumer is tested against a fork any more.
+    pub all_forks_passed: Flag,
     fork_lsn: AtomicLsn,
     fork_from: AtomicU32,
     fork_to: AtomicU32,
@@ -126,20 +128,23 @@ pub struct Stats {
 /// What goes with one place in the server's array of slots.
 #[derive(Default, FromBytes)]
 pub struct PerSlot {
-    /// The slot's tag has been written since the worker read it.
-    pub tag_changed: Flag,
+    /// Grows whenever the slot's tag is written. The worker has more than one cache of the tags.
+    pub tag_version: AtomicU32,
     /// On a standby: the slot here follows the records, so replay may raise its horizon.
     pub copy: Fingerprint,
     /// A user's slot here has been decoded from during recovery. Its position is then one of this node's
     /// history, even if it has streamed on past the promotion.
     pub decoded_in_recovery: Fingerprint,
     /// On a primary: `Entry::digest` of the slot's newest record, or zero, and the end and the time of the
-    /// first record that had it. `digest` is stored last.
+    /// first record that had it, or that left the slot out. `digest` is stored last.
     pub digest: AtomicU64,
     pub digest_lsn: AtomicLsn,
     pub digest_at: AtomicMoment,
     /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
     pub last_used: AtomicTime,
+    /// The slot whose consumer has been refused, and when.
+    refused: Fingerprint,
+    refused_at: AtomicTime,
 }
 
 /// A flag on a slot. A mere boolean would pass to another slot that took the same place in the array.
@@ -163,6 +168,15 @@ impl Fingerprint {
 }
 
 impl PerSlot {
+    pub fn set_refused(&self, name: Name, at: Option<Timestamp>) {
+        at.into_iter().for_each(|at| self.refused_at.set(at));
+        self.refused.set(at.map(|_| name));
+    }
+
+    pub fn refused_at(&self, name: Name) -> Option<Timestamp> {
+        self.refused_at.get().filter(|_| self.refused.matches(name))
+    }
+
     pub fn set_copy(&self, state: Option<&SlotState>) {
         self.copy.set(state.map(|state| (state.name, state.restart, state.confirmed)));
     }

@@ -66,8 +66,12 @@ pub fn owner(local: &LocalSlot, replayed: &ReplayedSlots, server_sync: bool) -> 
                 match recorded {
                     _ if newest.timeline < timeline => false,
                     Some(_) if later_timeline => true,
+                    // Another node has taken over with no new timeline.
+                    Some(entry) if entry.fork.is_some_and(|fork| fork.lsn > since) => true,
                     Some(entry) if Some(entry.id) == local.tagged.id() => {
-                        !state.covers(&entry.state) || entry.state.covers(state)
+                        // The slot may have found its start between its last record and a crash.
+                        !entry.state.is_creating()
+                            && (!state.covers(&entry.state) || entry.state.covers(state))
                     }
                     Some(_) => after_tagging,
                     None => replayed.is_complete() && (later_timeline || after_tagging),

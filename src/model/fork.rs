@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Lsn, Timeline};
 
+const RECORD_HEADER: u64 = 24;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fork {
     /// The end of the last record that both timelines share.
@@ -13,10 +15,10 @@ pub struct Fork {
 }
 
 impl Fork {
-    /// Whether a consumer that has got nothing since the fork, and asks for `start`, must have read
-    /// that on the old timeline.
-    pub fn is_passed(&self, start: Lsn) -> bool {
-        start > self.lsn
+    /// Whether a consumer can have `position` only from a record that comes after the fork. Many clients add one to
+    /// their last position, but no record is shorter than its header.
+    pub fn is_passed(&self, position: Lsn) -> bool {
+        position.0 >= self.lsn.0 + RECORD_HEADER
     }
 }
 
@@ -47,19 +49,6 @@ impl History {
     fn forks(&self) -> impl Iterator<Item = Fork> {
         self.0.windows(2).map(|pair| Fork { lsn: pair[1].1, from: pair[0].0, to: pair[1].0 })
     }
-}
-
-/// The position in a `START_REPLICATION` command that the server has accepted. A slot's name has
-/// no slash, so the first one is the position's.
-pub fn requested_start(command: &[u8]) -> Option<Lsn> {
-    let slash = command.iter().position(|&byte| byte == b'/')?;
-    let digits_before = command[..slash].iter().rev().take_while(|b| b.is_ascii_hexdigit()).count();
-    // The server keeps the low 32 bits of each half.
-    let half = |text: &[u8]| {
-        let digits = text.iter().map_while(|&byte| char::from(byte).to_digit(16));
-        digits.fold(0u32, |value, digit| value << 4 | digit)
-    };
-    Some(Lsn::from_halves(half(&command[slash - digits_before..]), half(&command[slash + 1..])))
 }
 
 #[cfg(test)]
@@ -95,18 +84,8 @@ mod tests {
     }
 
     #[test]
-    fn only_a_start_beyond_the_fork_has_passed_it() {
+    fn only_a_position_that_a_later_record_can_end_at_has_passed_it() {
         let fork = history().fork_from(Timeline(1)).unwrap();
-        assert!(!fork.is_passed(Lsn(100)) && fork.is_passed(Lsn(101)));
-    }
-
-    #[test]
-    fn the_start_is_read_from_commands_as_clients_write_them() {
-        for command in [
-            "START_REPLICATION SLOT abc LOGICAL 1A/b8",
-            "START_REPLICATION SLOT \"logical\"\nLOGICAL 0000001A/000000B8(\"path\" 'a/b');",
-        ] {
-            assert_eq!(requested_start(command.as_bytes()), Some(Lsn::from_halves(0x1A, 0xB8)));
-        }
+        assert!(!fork.is_passed(Lsn(101)) && !fork.is_passed(Lsn(123)) && fork.is_passed(Lsn(124)));
     }
 }

@@ -10,11 +10,13 @@
 //! [`filter`] and [`conninfo`].
 
 pub mod barrier;
+pub mod command;
 pub mod conninfo;
 pub mod copy;
 pub mod filter;
 pub mod fork;
 mod format1;
+pub mod lease;
 pub mod logged;
 pub mod pace;
 pub mod prepared;
@@ -35,3 +37,6 @@ pub mod wal;
 mod testing;
 
 pub use units::{Lsn, Moment, Name, Timeline, Timestamp, Xid, printable};
+
+/// Says of a type that it is made of numbers alone, and so means the same in every process of a server.
+pub trait PlainData: Copy + Send + 'static {}

@@ -59,11 +59,23 @@ pub fn in_recovery() -> bool {
     unsafe { pg_sys::RecoveryInProgress() }
 }
 
+/// Whether somebody has asked for promotion. With a backlog of WAL, replay does not look for the request.
+pub fn promotion_requested() -> bool {
+    // SAFETY: the one looks for the request's file, and the other reads shared memory under a spinlock.
+    unsafe { pg_sys::CheckPromoteSignal() || pg_sys::PromoteIsTriggered() }
+}
+
 /// Whether the postmaster has been told to shut down. It says so only in its lock file.
 pub fn is_stopping() -> bool {
     const STATUS_LINE: usize = 7;
     let file = std::fs::read("postmaster.pid").unwrap_or_default();
     file.split(|&byte| byte == b'\n').nth(STATUS_LINE).is_some_and(|line| line.starts_with(b"stopping"))
+}
+
+/// A time as the server's own messages print it.
+pub fn format_time(time: Timestamp) -> String {
+    // SAFETY: the result is a C string in a static buffer, which is copied at once.
+    unsafe { sys::string(pg_sys::timestamptz_to_str(time.0)) }
 }
 
 pub fn system_id() -> u64 {
@@ -164,25 +176,24 @@ pub fn process_of(xid: Xid) -> Option<i32> {
     Some(unsafe { pg_sys::BackendXidGetPid(xid.0.into()) }).filter(|&pid| pid != 0)
 }
 
-/// The transactions that were in progress in other processes at one moment, each by its virtual xid.
+/// The transactions that were in progress in other processes at one moment, each by its process and its local id.
 #[derive(Clone, Debug)]
 pub struct RunningTransactions(Vec<(i32, u32)>);
 
-/// Covers all databases, autovacuum, prepared transactions, and transactions that have no xid. It takes
-/// ProcArrayLock and no heavyweight lock, so a worker with no database can call it.
+/// Covers all databases, autovacuum, and transactions that have no xid. It leaves out prepared transactions, which
+/// remove no rows, and may never end.
 pub fn running_transactions() -> RunningTransactions {
-    #[cfg(any(feature = "pg15", feature = "pg16"))]
-    let pair = |id: &pg_sys::VirtualTransactionId| (id.backendId, id.localTransactionId);
-    #[cfg(any(feature = "pg17", feature = "pg18"))]
-    let pair = |id: &pg_sys::VirtualTransactionId| (id.procNumber, id.localTransactionId);
-    let mut count = 0;
-    // SAFETY: the server returns an array of `count` ids, which is copied and then freed.
-    unsafe {
-        let ids = pg_sys::GetCurrentVirtualXIDs(pg_sys::InvalidTransactionId, false, true, 0, &mut count);
-        let running = std::slice::from_raw_parts(ids, count as usize).iter().map(pair).collect();
-        pg_sys::pfree(ids.cast());
-        RunningTransactions(running)
-    }
+    let own = crate::process::pid();
+    // SAFETY: each field is one aligned word in shared memory. A transaction sets its id before it takes ProcArrayLock
+    // to work out a horizon, so whoever has had that lock since sees the id.
+    let running = processes().map(|process| unsafe {
+        #[cfg(any(feature = "pg15", feature = "pg16"))]
+        let id = &raw const (*process).lxid;
+        #[cfg(any(feature = "pg17", feature = "pg18"))]
+        let id = &raw const (*process).vxid.lxid;
+        ((&raw const (*process).pid).read_volatile(), id.read_volatile())
+    });
+    RunningTransactions(running.filter(|&(pid, id)| pid != 0 && pid != own && id != 0).collect())
 }
 
 impl RunningTransactions {

@@ -60,6 +60,8 @@ pub type AuthenticationHook = Option<unsafe extern "C-unwind" fn(*mut c_void, c_
 #[allow(non_snake_case)]
 unsafe extern "C-unwind" {
     pub static mut PqCommMethods: *const CommMethods;
+    pub static mut fmgr_builtins: [Builtin; 0];
+    pub static fmgr_nbuiltins: c_int;
     pub static mut FeBeWaitSet: *mut pg_sys::WaitEventSet;
     pub static mut ClientAuthentication_hook: AuthenticationHook;
 
@@ -104,6 +106,8 @@ unsafe extern "C-unwind" {
     pub fn slotguard_spin_release(lock: *mut pg_sys::slock_t);
     pub safe fn slotguard_slot_allocation_lock() -> *mut pg_sys::LWLock;
     pub safe fn slotguard_slot_control_lock() -> *mut pg_sys::LWLock;
+    pub fn slotguard_wake_after(milliseconds: c_int);
+    pub fn slotguard_last_checkpoint() -> u64;
     pub fn slotguard_set_report(
         code: c_int,
         message: *const c_char,

@@ -1,14 +1,16 @@
 //! What can go wrong for a client, and the words for it.
 
 use pgrx::PgSqlErrorCode::*;
-use slotguard_engine::gate::Refusal;
+use slotguard_engine::gate::{Claim, Refusal};
 use slotguard_engine::world::Fault;
 use slotguard_model::fork::Fork;
+use slotguard_model::lease::Doubt;
 use slotguard_model::prepared::Prepared;
 use slotguard_model::reason::Reason;
 use slotguard_model::slot::Invalidation;
 use slotguard_model::{Lsn, Name};
 use slotguard_pg::log::Message;
+use slotguard_pg::server;
 
 #[derive(Debug)]
 pub enum Error {
@@ -47,6 +49,7 @@ pub enum Error {
     },
     /// The gate has turned a consumer away.
     Refused(Refusal),
+    InDoubt(Doubt),
     ShuttingDown,
     Fault(Fault),
 }
@@ -134,6 +137,9 @@ impl Error {
                     .hint("Enable the subscription until pg_subscription.subtwophasestate is 'e', then disable it and try again.")
             }
             Error::Refused(refusal) => refused(refusal),
+            Error::InDoubt(doubt) => wrong_state("slotguard is in doubt: this node may lack transactions that consumers have received")
+                .detail(explain_doubt(&doubt))
+                .hint("Find out whether anything was lost, and mend each consumer if so. Then have a superuser run SELECT slotguard.accept_failover()."),
             Error::ShuttingDown => Message::coded(ERRCODE_ADMIN_SHUTDOWN, "terminating connection because the server is shutting down")
                 .detail("The consumer was waiting for slotguard.barrier. It has lost nothing."),
             Error::Fault(fault) => Message::coded(ERRCODE_IO_ERROR, fault.to_string())
@@ -162,20 +168,26 @@ fn refused(refusal: Refusal) -> Message {
             .detail(reason.detail())
             .hint(reason.hint()),
         Refusal::TagUnreadable(fault) => Error::Fault(fault).message(),
-        Refusal::Diverged { slot, start, fork, confirmed } => {
+        Refusal::Diverged { slot, claim, position, fork, confirmed } => {
             let Fork { lsn, from, to } = fork;
-            let hint = if confirmed <= lsn {
+            let accept = format!("SELECT slotguard.accept_position('{slot}')");
+            let hint = if fork.is_passed(confirmed) {
                 format!(
-                    "Undo what the consumer received after {lsn}, and start it at {lsn}. On a subscriber: disable the subscription, run SELECT pg_replication_origin_advance('pg_' || oid, '{lsn}') FROM pg_subscription WHERE subslotname = '{slot}', and enable it. For any other client: set its stored position to {lsn}."
+                    "The slot has been moved on to {confirmed}, and cannot send what came before. If the consumer did get everything since {lsn} from this server, run {accept}. Otherwise it needs a new initial copy."
                 )
             } else {
                 format!(
-                    "The slot has been moved on to {confirmed}, and cannot send what came before. If the consumer did get everything since {lsn} from this server, let it in once with slotguard.on_divergence = warning. Otherwise it needs a new initial copy."
+                    "Undo what the consumer received after {lsn}, and start it at {lsn}. On a subscriber: disable the subscription, run SELECT pg_replication_origin_advance('pg_' || oid, '{lsn}') FROM pg_subscription WHERE subslotname = '{slot}', and enable it. For any other client: set its stored position to {lsn}. If the position is from this server, or the gap does not matter, run {accept}."
                 )
+            };
+            let does = match claim {
+                Claim::Start => "asks to start at",
+                Claim::Advance => "asks to advance the slot to",
+                Claim::Confirmation => "has confirmed",
             };
             wrong_state(format!("the consumer of replication slot \"{slot}\" is ahead of the failover"))
                 .detail(format!(
-                    "It asks to start at {start}, but timeline {to} forked off timeline {from} at {lsn}. It has transactions that this server never had, and starting there would skip ones that it has."
+                    "It {does} {position}, but timeline {to} forked off timeline {from} at {lsn}. It has transactions that this server never had, and going on from there would skip ones that it has."
                 ))
                 .hint(hint)
         }
@@ -193,4 +205,21 @@ pub fn undelivered(transaction: &Prepared, two_phase_at: Lsn) -> String {
     format!(
         "Transaction '{gid}' (xid {xid}) was prepared at {lsn}, before two_phase took effect at {two_phase_at}, and has not been delivered. {until}"
     )
+}
+
+/// The two times of a failover that was not covered, and what an operator can tell from them.
+pub fn explain_doubt(doubt: &Doubt) -> String {
+    let (promoted, fork) = (server::format_time(doubt.promoted_at), doubt.fork);
+    let mut text = match doubt.lease_ended_at.map(server::format_time) {
+        Some(ended) => format!(
+            "The standby's lease ended at {ended}, and it was promoted at {promoted}, with the WAL up to {fork}. If the old primary had stopped by the first of these times, no consumer has received more."
+        ),
+        None => format!(
+            "The standby had no lease since its last start, and it was promoted at {promoted}, with the WAL up to {fork}. If the old primary's WAL ends there too, no consumer has received more."
+        ),
+    };
+    text.extend(doubt.earlier.map(|earlier| {
+        format!(" An earlier failover, at {}, was not covered either.", server::format_time(earlier))
+    }));
+    text
 }

@@ -14,6 +14,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use slotguard_model::copy::{self, LocalSlot, Owner};
+use slotguard_model::lease::readiness::Report;
 use slotguard_model::reason::Reason;
 use slotguard_model::replayed::ReplayedSlots;
 use slotguard_model::status::{StatusRow, StatusRows};
@@ -25,6 +26,7 @@ pub use self::review::has_conflicted;
 use crate::anchor::Anchor;
 use crate::backfill::Backfill;
 use crate::prerequisites::Prerequisites;
+use crate::recorder::pin;
 use crate::records::{Progress, RecordReader};
 use crate::slots::{self, SlotCache};
 use crate::timing::{MOMENT, TICK};
@@ -52,6 +54,8 @@ pub struct Follower {
     /// When the slots are to be gone over next, and the end of the newest record when they last were.
     next_review: Moment,
     reviewed: Option<Lsn>,
+    /// What the last review was about, until it has been reported.
+    unreported: Option<Lsn>,
     rests_until: Moment,
     audited: Moment,
 }
@@ -60,8 +64,8 @@ impl Follower {
     /// Goes on from the saved state, or starts at the last restartpoint.
     pub fn resume(world: &dyn World) -> Follower {
         let (anchor, loaded) = Anchor::load(world);
-        let records =
-            RecordReader::following(world, loaded.replayed, loaded.position.unwrap_or_else(|| world.redo()));
+        let from = loaded.position.or_else(|| pin::readable_unread(world)).unwrap_or_else(|| world.redo());
+        let records = RecordReader::following(world, loaded.replayed, from);
         let now = world.now();
         Follower {
             resumed_on: first_timeline(world, &records.replayed),
@@ -72,6 +76,7 @@ impl Follower {
             status: StatusRows::default(),
             next_review: now,
             reviewed: None,
+            unreported: None,
             rests_until: now,
             audited: now,
         }
@@ -80,6 +85,13 @@ impl Follower {
     /// Why each slot is not ready, as of the last review.
     pub fn status(&self) -> StatusRows {
         self.status.clone()
+    }
+
+    /// What the primary is to hear, once after each review that has got to the end of the records.
+    pub fn take_report(&mut self) -> Option<Report> {
+        let as_of = self.unreported.take().filter(|_| !self.is_catching_up())?;
+        let not_ready = self.status.rows.iter().filter(|row| row.guarded && row.reason.is_some());
+        Some(Report::new(as_of, not_ready.map(|row| row.state.name), self.status.problem.is_none()))
     }
 
     /// Returns how long the worker may sleep. `asked`: nothing that was remembered is relied on.
@@ -95,6 +107,7 @@ impl Follower {
         if asked || nudged || world.now() >= self.next_review {
             let pause = self.review(world, progress, asked);
             (self.next_review, self.reviewed) = (world.now() + pause, newest);
+            self.unreported = Some(self.records.replayed.changed_at());
             self.rests_until = world.now() + (REST_PER_SLOT * self.status.rows.len() as u32).min(TICK);
         }
         let is_applied = newest == self.reviewed && !self.status.rows.iter().any(StatusRow::is_catching_up);
@@ -139,6 +152,12 @@ impl Follower {
     }
 
     fn apply(&mut self, world: &dyn World) -> Duration {
+        // An anchor that has been made since recovery ended holds no catalog, and a copy made now would vouch for rows
+        // that vacuum may have removed.
+        if !world.in_recovery() {
+            self.show_all(self.records.catching_up());
+            return Duration::ZERO;
+        }
         if let Err(fault) = world.failpoint("follower_apply").inspect_err(|fault| world.report(fault)) {
             self.show_all(fault.into());
             return TICK;

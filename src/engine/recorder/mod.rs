@@ -19,6 +19,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use slotguard_model::copy::LocalSlot;
+use slotguard_model::lease::Membership;
 use slotguard_model::logged::{LoggedSlots, Observed, Plan, Put, Scope};
 use slotguard_model::pace::Pace;
 use slotguard_model::reason::Reason;
@@ -71,6 +72,8 @@ pub struct Recorder {
     last: Outcome,
     /// The records of the last pass.
     written: Vec<Written>,
+    /// Goes into each record of the whole set.
+    pub membership: Option<Membership>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -136,6 +139,14 @@ impl Recorder {
         matches!(self.last, Outcome::Done | Outcome::Recorded)
     }
 
+    /// Whether some slot's consumer is still tested against a fork, or may be.
+    pub fn has_forks(&self, world: &dyn World) -> bool {
+        self.cache
+            .slots()
+            .iter()
+            .any(|local| local.tagged.is_unusable() || slots::tested_fork(world, local).is_some())
+    }
+
     /// The records that the last pass wrote, be it that it failed afterwards.
     pub fn take_written(&mut self) -> Vec<Written> {
         std::mem::take(&mut self.written)
@@ -178,10 +189,20 @@ impl Recorder {
             }
             pin = pin.or(stand_in);
         }
+        // A pin whose first save has failed is there, but holds nothing for the earlier records.
+        if pin.as_ref().is_some_and(|pin| !pin.is_stand_in() && !pin.holds(self.logged.horizon()))
+            && !world.skips("pin")
+        {
+            scope = Scope::Whole;
+        }
         pin.iter().for_each(|pin| pin.occupy(world));
         let protection = match pin {
             _ if !world.enabled() => Protection::Off,
             None if needs_pin => Protection::Unpinned,
+            // Unlike the pin, the anchor holds WAL, so a checkpoint may invalidate it.
+            Some(ref pin) if needs_pin && pin.is_stand_in() && world.wal_keep_limit().is_some() => {
+                Protection::Unpinned
+            }
             _ => Protection::Pinned,
         };
         if self.whole.is_none_or(|(_, promised)| promised != protection) {
@@ -283,11 +304,14 @@ impl Recorder {
                 continue;
             }
             any = true;
-            // Another process may have written it since, and the slot have been dropped and made again.
-            let adopted = tags::update(world, &local.slot, |tag| {
-                if tag.is_recorded() {
-                    tags::mark_recorded(world, tag, &local.slot);
-                }
+            // The copy on disk may be in a state whose catalog is gone. Only the anchor's records make up for that.
+            let adopted = world.save_slot(&local.slot).and_then(|()| {
+                // Another process may have written it since, and the slot have been dropped and made again.
+                tags::update(world, &local.slot, |tag| {
+                    if tag.is_recorded() {
+                        tags::mark_recorded(world, tag, &local.slot);
+                    }
+                })
             });
             if let Err(fault) = adopted {
                 world.report(&fault);
@@ -317,6 +341,13 @@ impl Recorder {
                 local,
                 !*allowed.entry(plugin).or_insert_with(|| world.plugin_is_allowed(&plugin)),
             );
+            // The walsender has yet to judge this confirmation, and may undo it.
+            let tested =
+                slots::tested_fork(world, local).filter(|fork| active && entry.state.restart <= fork.lsn);
+            if let Some(fork) = tested.filter(|fork| fork.is_passed(entry.state.confirmed)) {
+                entry.state.confirmed =
+                    last.map_or(fork.lsn, |last| last.entry.state.confirmed).max(entry.state.restart);
+            }
             if local.tag().is_none() {
                 // With no identity it can be announced, but not vouched for.
                 entry.state.confirmed = Lsn::NONE;
@@ -379,8 +410,18 @@ impl Recorder {
         self.faults.extend(faults);
         let (timeline, at, dropped, snapshots) =
             (world.timeline(), world.time_of_day(), plan.dropped, snapshots.into_files());
-        let record =
-            Record { horizon: Xid::NONE, timeline, at, protection, whole, slots, dropped, snapshots };
+        let membership = self.membership.as_ref().filter(|_| whole).cloned();
+        let record = Record {
+            horizon: Xid::NONE,
+            timeline,
+            at,
+            protection,
+            whole,
+            slots,
+            dropped,
+            snapshots,
+            membership,
+        };
         Some(Record { horizon: self.logged.horizon_after(&record), ..record })
     }
 
@@ -420,8 +461,8 @@ impl Recorder {
         let logged = self.cache.slots().iter().filter(|local| self.logged.get(&local.slot.name()).is_some());
         let mut logged = logged.map(|local| local.slot.index).peekable();
         for (index, place) in world.per_slot().iter().enumerate() {
-            if logged.next_if_eq(&index).is_none() {
-                place.digest.store(0, SeqCst);
+            if logged.next_if_eq(&index).is_none() && place.digest.load(SeqCst) != 0 {
+                place.note_recorded(0, world.end_of_wal(), world.now());
             }
         }
     }

@@ -5,15 +5,16 @@
 
 use slotguard_model::copy::{self, LocalSlot, Owner};
 use slotguard_model::fork::Fork;
+use slotguard_model::reason::Reason;
 use slotguard_model::record::{Entry, Hold, Unpinned};
 use slotguard_model::replayed::{ReplayedSlot, ReplayedSlots};
-use slotguard_model::slot::{HELD_PLUGIN, Persistency, SlotId, SlotState};
+use slotguard_model::slot::{HELD_PLUGIN, Invalidation, Persistency, SlotId, SlotState};
 use slotguard_model::tag::{Tag, TagKind, Tagged};
 use slotguard_model::{Lsn, Name, Timeline};
 
 use crate::recorder::{self, snapshots::Snapshots};
 use crate::records::RecordReader;
-use crate::world::{Fault, World};
+use crate::world::{Fault, LogLine, World};
 use crate::{anchor, follower, slots};
 
 pub struct Ending {
@@ -25,6 +26,8 @@ pub struct Ending {
     pub inherits: bool,
     /// Where this node last began to write WAL. None if it has logged its slots since.
     pub at: Option<Lsn>,
+    /// The latest point at which that can have been. A restart in the WAL does not say which node wrote it.
+    latest_at: Option<Lsn>,
     /// The fork that the consumers of the recorded slots may have read beyond.
     pub fork: Option<Fork>,
     /// A copy that is ahead of its record and beyond this comes from WAL that this history does not have.
@@ -66,9 +69,17 @@ impl Ending {
         resumed_on: Timeline,
         local: &[LocalSlot],
     ) -> Ending {
-        let (history, replayed) = (world.history(), records.replayed.clone());
+        let (history, mut replayed) = (world.history(), records.replayed.clone());
+        if world.obstacle() == Some(Reason::WalLevel) {
+            forget_undecodable(world, &mut replayed);
+        }
         let promoted = world.shared().replay.is_archive_recovery.get();
-        let is_inherited = |local: &LocalSlot| local.tagged.is_copy() || local.state().plugin == HELD_PLUGIN;
+        // A tag of an earlier timeline may be all that is left of a promotion, if the worker never ran on the standby.
+        let timeline = world.timeline();
+        let is_inherited = |local: &LocalSlot| {
+            local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline))
+                || local.state().plugin == HELD_PLUGIN
+        };
         let inherits = promoted || anchor::is_present(world) || local.iter().any(is_inherited);
         let by_history = match replayed.newest() {
             Some(newest) => history.fork_from(newest.timeline),
@@ -78,19 +89,24 @@ impl Ending {
             history.last_fork().map(|fork| fork.lsn).filter(|_| promoted || by_history.is_some());
         // A standby that is started without standby.signal begins no timeline. It runs crash recovery, and the
         // checkpoint that ends that is the first that it has written.
-        let at = if promoted { last_promotion } else { last_promotion.max(records.first_restart) };
-        let timeline = world.timeline();
+        let restarts = records.restarts.filter(|_| !promoted);
+        let at = last_promotion.max(restarts.map(|(first, _)| first));
+        let latest_at = at.max(restarts.map(|(_, last)| last));
         let same_timeline = at.filter(|_| !promoted).map(|lsn| Fork { lsn, from: timeline, to: timeline });
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
         let fork = by_history.or(same_timeline).filter(|_| inherits);
-        Ending { replayed, promoted, inherits, at, fork, history_end }
+        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end }
     }
 
     /// What the records leave unknown of the catalog before this node took over.
     fn unpinned(&self) -> Option<Unpinned> {
-        let at = self.at?;
+        let at = self.latest_at?;
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
+    }
+
+    fn unpinned_since(&self, from: Lsn) -> Unpinned {
+        Unpinned { from, until: self.latest_at.map(|at| at.max(from)) }
     }
 
     fn hold(&self, state: &SlotState, earlier: Option<Hold>, unpinned: Option<Unpinned>) -> Option<Hold> {
@@ -128,15 +144,16 @@ impl Ending {
         match (copy::owner(local, &self.replayed, false), inherited, held) {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
-            (Owner::Managed, None, _) if self.replayed.is_complete() && (self.promoted || held.is_none()) => {
-                Plan::Drop
+            (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
+            (_, Some(_), Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
+            // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
+            (_, None, Some(entry)) => {
+                self.as_it_is(world, local, entry, Some(self.unpinned_since(entry.state.confirmed)))
             }
-            (_, _, Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
             (_, None, None) if local.is_recorded() || local.tagged == Tagged::Damaged => {
-                let from = local.state().confirmed;
-                self.unrecorded(world, local, Some(Unpinned { from, until: self.at.map(|at| at.max(from)) }))
+                self.unrecorded(world, local, Some(self.unpinned_since(local.state().confirmed)))
             }
             // A user's slot that has streamed on this standby may stream on past the fork. Any other position beyond
             // the fork means something else on this timeline, and the server would skip up to it.
@@ -152,6 +169,12 @@ impl Ending {
         }
     }
 
+    /// Whether a copy that no record names is one of a slot that is gone. This node's own records leave out a slot
+    /// while slotguard is switched off, and one that the takeover had not got to before a crash.
+    fn is_dropped(&self, held: Option<Entry>) -> bool {
+        self.replayed.is_complete() && (self.promoted || (held.is_none() && !self.replayed.is_switched_off()))
+    }
+
     /// The cases in which the records have no say over the slot.
     fn plan_by_tag(
         &self,
@@ -161,14 +184,16 @@ impl Ending {
     ) -> Option<Plan> {
         let (state, tag) = (local.state(), local.tag());
         let is_disguised = state.plugin == HELD_PLUGIN;
-        // The node has run as a primary without slotguard. A copy never gets beyond both its record and the fork.
+        // The node has run as a primary without slotguard, or with the gate switched off. A copy never
+        // gets beyond both its record and the fork.
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
+        let was_open = !self.promoted || !world.enabled();
         let has_been_used =
-            !self.promoted && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
+            was_open && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
-            Plan::Retag(Box::new(Tag { kind, fork: None, ..tag }))
+            Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))
         };
         Some(match (&local.tagged, tag) {
             // pg_createsubscriber has made a new cluster of a standby.
@@ -176,7 +201,14 @@ impl Ending {
                 true => Plan::Drop,
                 false => Plan::Retag(Box::new(Tag { mark: tag.mark, ..Tag::new(tag.id, world.system_id()) })),
             },
-            (_, Some(tag)) if tag.kind == TagKind::Copy && has_been_used => own(tag.clone()),
+            (_, Some(tag))
+                if self.inherits
+                    && has_been_used
+                    && tag.is_recorded()
+                    && !tag.is_recorded_on(world.timeline()) =>
+            {
+                own(tag.clone())
+            }
             (_, Some(tag @ Tag { kind: TagKind::Recorded { .. }, held: None, .. }))
                 if !is_disguised
                     && (!self.inherits || (!self.promoted && tag.is_recorded_on(world.timeline()))) =>
@@ -186,6 +218,8 @@ impl Ending {
             }
             // The recorder gives it a tag.
             (Tagged::Damaged | Tagged::Unreadable(_), _) if has_been_used => Plan::Leave,
+            // Only its tag can tell whether that record is of this slot.
+            (Tagged::Unreadable(problem), _) if recorded.is_some() => Plan::Undecided(Fault::new(problem)),
             _ if !self.inherits => Plan::Leave,
             (Tagged::Unreadable(problem), _) => Plan::Undecided(Fault::new(problem)),
             _ => return None,
@@ -214,6 +248,18 @@ impl Ending {
             };
             let entry = Entry { state, held: self.hold(&state, None, None), ..entry };
             return with_own_snapshot(world, entry)
+                .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
+        }
+        // The primary could not read the slot's snapshot, and logged it with no position. The copy is still good, unless
+        // the catalog has moved on.
+        if entry.state.is_creating()
+            && state.is_usable()
+            && state.plugin != HELD_PLUGIN
+            && state.same_two_phase(&entry.state)
+            && local.tagged.id() == Some(entry.id)
+        {
+            let held = self.hold(state, entry.held, Some(self.unpinned_since(state.confirmed)));
+            return with_own_snapshot(world, Entry { state: *state, held, ..entry })
                 .map_or_else(Plan::Undecided, |entry| as_copy(world, entry, None));
         }
         let earlier = local
@@ -249,7 +295,7 @@ impl Ending {
         };
         let between = left.zip(self.at).filter(|(left, at)| left < at);
         if between.is_some() && world.skips("repeated_promotions") {
-            entry.state = entry.state.invalidated_by(slotguard_model::slot::Invalidation::WalRemoved);
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
         }
         let between = between.map(|(from, at)| Unpinned { from, until: Some(at) });
         with_own_snapshot(world, entry).map_or_else(Plan::Undecided, |entry| {
@@ -270,9 +316,13 @@ impl Ending {
         &self,
         world: &dyn World,
         local: &LocalSlot,
-        entry: Entry,
+        mut entry: Entry,
         unpinned: Option<Unpinned>,
     ) -> Plan {
+        // The slot has been held, and neither its tag nor any record says what it was.
+        if entry.state.plugin == HELD_PLUGIN {
+            entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
+        }
         // A position beyond an earlier fork is one that this node has handed out itself.
         let beyond = self.at.filter(|&at| entry.state.confirmed > at);
         let earlier = entry.held.unwrap_or_default();
@@ -287,6 +337,19 @@ impl Ending {
             recorded_at: None,
         }))
     }
+}
+
+/// The WAL that this node writes now cannot be decoded, so the slots are beyond repair. They cannot even be left in
+/// place: the server would not start again with a logical slot.
+fn forget_undecodable(world: &dyn World, replayed: &mut ReplayedSlots) {
+    for slot in replayed.slots() {
+        world.log(
+            LogLine::warning(format!("slotguard has lost replication slot \"{}\"", slot.entry.state.name))
+                .detail("This node has become the primary with wal_level below logical.")
+                .hint("Stop the slot's consumer before it creates the slot anew and skips transactions."),
+        );
+    }
+    replayed.note_wal_level_lowered();
 }
 
 pub fn as_copy(world: &dyn World, entry: Entry, recorded: Option<&ReplayedSlot>) -> Plan {

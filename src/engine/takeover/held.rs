@@ -69,7 +69,9 @@ struct Progress {
 impl HeldSlot {
     pub fn new(world: &dyn World, ending: &Ending, name: Name, reason: Reason) -> HeldSlot {
         let held_at = ending.at.or(ending.replayed.newest().map(|newest| newest.end)).unwrap_or(Lsn::NONE);
-        let recorded = ending.inherited(world, &name).filter(|_| world.enabled());
+        let own =
+            || ending.replayed.get(&name).map(|own| Entry { held: Some(Default::default()), ..own.entry });
+        let recorded = ending.inherited(world, &name).or_else(own).filter(|_| world.enabled());
         HeldSlot {
             name,
             plan: None,
@@ -87,6 +89,11 @@ impl HeldSlot {
             Some(Plan::Clash(entry)) => Some(**entry),
             _ => self.recorded,
         }
+    }
+
+    /// Whether a fault keeps the takeover from knowing what to tell the standbys of the slot.
+    pub fn is_unknown(&self) -> bool {
+        matches!(self.plan, Some(Plan::Undecided(_) | Plan::Retag(_))) && self.recorded.is_none()
     }
 
     /// Whether the recorder can log the slot as it is. Only its consumer has to wait, and only for a moment.
@@ -223,7 +230,8 @@ impl Progress {
     /// Takes note if nothing holds the catalog of `entry` now. Vacuum may then remove it at any moment.
     fn watch_catalog(&mut self, review: &Review<'_>, entry: &mut Entry, copy: Option<&Slot>) {
         let (horizon, end) = (entry.state.horizon(), review.world.end_of_wal());
-        let by_others = horizon == Xid::NONE || review.holders.iter().any(|holder| holder.holds(horizon));
+        let mut holders = review.holders.iter().filter_map(|holder| review.world.reread_slot(holder));
+        let by_others = horizon == Xid::NONE || holders.any(|holder| holder.holds(horizon));
         let by_copy = copy.is_some_and(|copy| copy.holds(horizon));
         self.holds_catalog = by_copy && (self.holds_catalog || by_others);
         let hold = entry.held.get_or_insert_default();
@@ -257,7 +265,7 @@ impl Progress {
         }
         self.watch_catalog(review, &mut inherited.entry, copy.map(|copy| &copy.slot));
         let usable = check(review, inherited);
-        let Inherited { entry, tag, recorded_at } = &*inherited;
+        let Inherited { entry, tag, .. } = &*inherited;
         let synced =
             entry.state.failover && copy.is_none_or(|copy| copy.slot.synced || tag.kind == TagKind::Copy);
         let target = match &usable {
@@ -270,6 +278,19 @@ impl Progress {
         };
         let written = self.write(review, &target, local);
         *seen = written.as_ref().ok().copied().or(*seen);
+        // A checkpoint may have invalidated the anchor while the slot was being made to hold the catalog.
+        if let (false, Ok(slot)) = (self.holds_catalog, &written) {
+            let before = inherited.entry.unpinned();
+            self.watch_catalog(review, &mut inherited.entry, Some(slot));
+            if usable.is_ok() && inherited.entry.unpinned() != before {
+                return Err(review.not_yet.clone());
+            }
+        }
+        let Inherited { entry, recorded_at, .. } = &*inherited;
+        // With no slot to hold its catalog, the search for damage never ends, so the lack of room is the real cause.
+        if let Err(full @ Reason::NoFreeSlot { .. }) = written {
+            return Err(full);
+        }
         usable?;
         let slot = written?;
         if entry.state.is_valid() {
@@ -336,6 +357,10 @@ fn check(review: &mut Review<'_>, inherited: &mut Inherited) -> Result<(), Reaso
     }
     if let Some(fork) = hold.beyond {
         return Err(Reason::PositionBeyondFork { confirmed: state.confirmed, fork });
+    }
+    // The next checkpoint would invalidate the slot for good, though its WAL may be had again.
+    if state.restart < anchor::oldest_kept(world) {
+        return Err(anchor::retention_limit(world, state.restart));
     }
     review.prerequisites.check_wal(world, state.restart)?;
     review.prerequisites.provide_snapshot(world, &entry, &state, &review.ending.replayed)?;

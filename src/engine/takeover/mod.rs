@@ -35,6 +35,7 @@ use self::ending::Ending;
 use self::held::{HeldSlot, Review};
 use crate::anchor::Anchor;
 use crate::follower::{self, Follower};
+use crate::lease::duties::Duties;
 use crate::prerequisites::Prerequisites;
 use crate::recorder::{Inheritance, Written, pin};
 use crate::records::{Progress, RecordReader};
@@ -81,10 +82,18 @@ impl Takeover {
         let promoted = replay.is_archive_recovery.get();
         let records = match loaded.position {
             position if promoted => {
-                let from = position.or(replay.first.get().get()).or(world.replayed());
+                let from = position
+                    .or_else(|| pin::readable_unread(world))
+                    .or(replay.first.get().get())
+                    .or(world.replayed());
                 RecordReader::following(world, loaded.replayed, from.unwrap_or_else(|| world.redo()))
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
+            // The checkpoint that has ended crash recovery is the fork, so the reader must get that far.
+            None if anchor::is_present(world) => {
+                let from = replay.first.get().get().unwrap_or_else(|| world.redo());
+                RecordReader::between(None, from, world.end_of_records())
+            }
             None => records_of_crash_recovery(world),
         };
         Takeover { reads_on: promoted, ..Takeover::new(world, records, Prerequisites::new(anchor)) }
@@ -106,13 +115,23 @@ impl Takeover {
         }
     }
 
-    /// Whether it is known which slots there are to be.
-    pub fn has_read(&self) -> bool {
+    /// Whether it is known which slots there are to be, and what to log of each.
+    pub fn knows_every_slot(&self) -> bool {
+        self.has_read() && !self.held.values().any(HeldSlot::is_unknown)
+    }
+
+    fn has_read(&self) -> bool {
         self.ending.is_some()
     }
 
     /// Does what there is to do, and says how long the worker may sleep.
-    pub fn pass(&mut self, world: &dyn World, asked: bool, reloaded: bool) -> Duration {
+    pub fn pass(
+        &mut self,
+        world: &dyn World,
+        lease: Option<&mut dyn Duties>,
+        asked: bool,
+        reloaded: bool,
+    ) -> Duration {
         if reloaded {
             self.prerequisites.backfill.retry_now();
         }
@@ -132,6 +151,9 @@ impl Takeover {
             Progress::CaughtUp => {}
         }
         self.begin(world);
+        if let (Some(lease), Some(ending)) = (lease, &self.ending) {
+            lease.open(ending.replayed.membership(), ending.at.or(world.replayed()).unwrap_or_default());
+        }
         // The slots that need nothing written are let go before any other is written.
         self.review(world, Duration::ZERO);
         self.next_review.since(world.now())

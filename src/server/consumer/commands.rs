@@ -1,39 +1,135 @@
 //! What happens around the server's own commands and functions on slots.
 
 use std::cell::Cell;
+use std::fmt::Display;
 
-use slotguard_engine::ask::Ticket;
-use slotguard_engine::gate;
-use slotguard_model::slot::Slot;
-use slotguard_pg::hooks::sql::SlotFunction;
+use slotguard_engine::ask::{self, Ticket};
+use slotguard_engine::gate::{self, Claim};
+use slotguard_engine::slots::{is_guarded, with_tag};
+use slotguard_engine::world::LogLine;
+use slotguard_engine::{divergence, handed_out};
+use slotguard_model::command::Command;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
+use slotguard_model::slot::{Mark, SlotState};
+use slotguard_model::{Lsn, Name};
+use slotguard_pg::hooks::functions::Call;
 use slotguard_pg::log::Message;
+use slotguard_pg::{access, client, process};
 
-use crate::server::error::Error;
+use super::barrier::{Wait, Waiter};
+use super::{positions, stream};
+use crate::server::error::{Error, OrRaise};
+use crate::server::lease::state as lease;
 use crate::server::node::NODE;
+use crate::server::settings;
 
 thread_local! {
-    static LAST_FUNCTION: Cell<SlotFunction> = const { Cell::new(SlotFunction::Other) };
+    /// The function that is running, or that last ended with an error.
+    static CALL: Cell<Option<Call>> = const { Cell::new(None) };
+    /// The fork of the slot that is being copied.
+    static SOURCE_FORK: Cell<Option<Fork>> = const { Cell::new(None) };
 }
 
 /// One of the server's slot functions is about to run.
-pub fn before_slot_function(function: SlotFunction) {
-    LAST_FUNCTION.set(function);
+pub fn before(call: Call) {
+    if call == Call::StopBackup {
+        return record_for_backup();
+    }
     gate::await_takeover(NODE);
-    if function == SlotFunction::Create {
-        gate::await_drops(NODE);
+    match call {
+        Call::Create(_) => gate::await_drops(NODE),
+        Call::Copy { source, target } => {
+            gate::check_taken_over(NODE, source, false).or_raise();
+            gate::check_creation(NODE, target).or_raise();
+            check_doubt(source, Some(target));
+            SOURCE_FORK.set(find(source).and_then(|source| divergence::tested_fork(NODE, &source)));
+        }
+        Call::Get(name) | Call::Peek(name) | Call::Advance(name, _) => {
+            positions::admit(name, gate::check_taken_over(NODE, name, false));
+            // The server will refuse a slot that is in use.
+            if let (Call::Advance(_, to), Some(local)) = (call, find(name))
+                && local.slot.active_pid.is_none_or(|pid| pid == process::pid())
+            {
+                positions::check(&local, Claim::Advance, to);
+            }
+            // The first record that is decoded does this too, and gives the warning. But there may be none.
+            if settings::refuses_divergence() {
+                check_doubt(name, None);
+            }
+        }
+        Call::List | Call::Drop(_) | Call::StopBackup => {}
+    }
+    CALL.set(Some(call));
+}
+
+fn find(name: Name) -> Option<LocalSlot> {
+    NODE.find_slot(&name).map(|slot| with_tag(NODE, slot))
+}
+
+/// Refuses the slot `name` if it is guarded and this node is in doubt. So it does if its `copy` would be guarded.
+fn check_doubt(name: Name, copy: Option<Name>) {
+    if NODE.in_recovery() || !NODE.enabled() || lease::doubt().is_none() {
+        return;
+    }
+    let Some(local) = find(name) else { return };
+    let would_be_guarded = |name| NODE.filter().choice(&SlotState { name, ..*local.state() }, Mark::None);
+    if is_guarded(NODE, &local) || copy.and_then(would_be_guarded) == Some(true) {
+        positions::admit(name, lease::check_doubt(name));
     }
 }
 
-/// Whether this session decodes through pg_logical_slot_get_changes. Only that shows that it is the slot's
-/// consumer: anybody may peek, and a diverged client may advance the slot to its own bad position.
-pub fn takes_changes() -> bool {
-    LAST_FUNCTION.get() == SlotFunction::GetChanges
+pub fn after(call: Call) {
+    CALL.set(None);
+    match call {
+        Call::Get(name) | Call::Advance(name, _) => find(name).iter().for_each(|local| {
+            positions::note_admitted(local);
+            divergence::note_moved(NODE, local);
+        }),
+        Call::Create(name) => find(name).iter().for_each(|new| positions::tell_role(new.state().confirmed)),
+        Call::Copy { target, .. } => {
+            if let (Some(fork), Some(copy)) = (SOURCE_FORK.take(), NODE.find_slot(&target)) {
+                divergence::inherit_fork(NODE, &copy, fork).map_err(Error::Fault).or_raise();
+            }
+        }
+        Call::List | Call::Drop(_) | Call::Peek(_) | Call::StopBackup => {}
+    }
+    if matches!(call, Call::Drop(_) | Call::Copy { .. }) {
+        ask::hurry(NODE);
+    }
+    // A client that has been told of its slot will count on it after a failover that is covered.
+    if let Call::Create(name) | Call::Copy { target: name, .. } = call {
+        let mut wait = Wait::new(Waiter::Command);
+        while !NODE.in_recovery() && lease::has_members() && !wait.for_record(&name) {}
+    }
 }
 
-/// The server loads a slot's plugin before any hook of slotguard's runs. For a held slot that fails, and the consumer
-/// is to hear why the slot is held, and not that some library is missing.
-pub fn explain_plugin_error(slot: &Slot) -> Option<Message> {
-    gate::check_taken_over(NODE, slot.name(), true).err().map(|refusal| Error::Refused(refusal).message())
+/// Only a role that may use slots can come back with the position.
+pub fn on_position(position: Lsn) {
+    if handed_out::is_wanted(NODE) && access::may_change_slots() {
+        positions::tell_role(position);
+    }
+}
+
+pub fn report_unwrapped(problem: &dyn Display) {
+    let line = LogLine::warning("slotguard cannot watch the server's SQL functions on replication slots")
+        .detail(format!("The table of built-in functions could not be changed: {problem}."))
+        .hint("A function that makes a slot does not wait for the standbys to have it. And after a failover, these functions do not say why a slot is held, and a position from pg_current_wal_lsn() needs slotguard.accept_position().");
+    NODE.log(line);
+}
+
+/// Whether the function that is running moves the slot. Only that shows that this session is the slot's consumer:
+/// anybody may peek.
+pub fn moves_slot() -> bool {
+    matches!(CALL.get(), Some(Call::Get(_) | Call::Advance(..)))
+}
+
+/// A held slot has no plugin that could be loaded, and may have no slot on this node at all. Its consumer is to hear
+/// why it is held. One that hears that the slot does not exist may give up, or try to make it.
+pub fn explain_failed_start() -> Option<Message> {
+    let Command::StartLogical { slot, .. } = Command::read(&client::command()) else { return None };
+    let refusal = gate::check_taken_over(NODE, slot, false).err().filter(|_| !stream::is_logical());
+    refusal.map(|refusal| Error::Refused(refusal).message())
 }
 
 /// A backup's checkpoint has begun. This lets the worker answer it with the whole set before the backup

@@ -1,17 +1,26 @@
 //! What a walsender does around its replies. Replication commands pass no hook, so their replies stand in for one.
 
+use std::cell::Cell;
+
+use slotguard_engine::gate::Claim;
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
-use slotguard_model::{Lsn, Name, fork};
+use slotguard_model::command::{self, Command};
+use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
 use slotguard_pg::{server, slots};
 
 use super::barrier::{self, Wait, Waiter};
 use super::stream::{self, STREAM, Stream};
-use super::{commands, senders};
-use crate::server::error::{Error, OrRaise};
+use super::{commands, positions, senders};
+use crate::server::lease;
 use crate::server::node::NODE;
+
+thread_local! {
+    /// The next row answers IDENTIFY_SYSTEM.
+    static IS_IDENTIFYING: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Runs on every turn of a walsender's loop, right after it has read its client's replies.
 pub fn on_turn() {
@@ -20,10 +29,12 @@ pub fn on_turn() {
             let progress = client::progress();
             if progress != published {
                 STREAM.set(Stream::Physical(progress));
+                lease::walsender::acknowledge(progress.flushed);
                 senders::note_progress(progress);
             }
         }
         Stream::Logical(told) => {
+            positions::check_confirmation();
             if let Some(confirmed) = slots::my_confirmed().filter(|&confirmed| confirmed != told) {
                 STREAM.set(Stream::Logical(confirmed));
                 ask::nudge(NODE);
@@ -33,32 +44,42 @@ pub fn on_turn() {
     }
 }
 
+pub fn on_reply_time(time: Timestamp) {
+    if let Some((said, report)) = lease::walsender::on_reply_time(time) {
+        senders::note_said(said, report);
+    }
+}
+
+pub fn on_row(row: &[u8]) {
+    if IS_IDENTIFYING.take() {
+        command::identified_position(row).into_iter().for_each(positions::tell_role);
+    }
+}
+
 pub fn before(reply: Reply) {
     match reply {
         Reply::CopyBoth => start_stream(),
-        Reply::RowDescription | Reply::CommandComplete => {
-            let command = client::command();
-            let mut words = command
-                .split(|byte| !(byte.is_ascii_alphanumeric() || *byte == b'_'))
-                .filter(|word| !word.is_empty());
-            match (reply, words.next().unwrap_or_default()) {
-                (Reply::RowDescription, b"CREATE_REPLICATION_SLOT") => hold_new_slot(),
-                (Reply::RowDescription, b"BASE_BACKUP") => {
-                    senders::start_backup();
-                    commands::record_for_backup();
-                }
-                (Reply::CommandComplete, b"ALTER_REPLICATION_SLOT") => {
-                    hold_for_record(&Name::truncated(&words.next().unwrap_or_default().to_ascii_lowercase()));
-                }
-                (Reply::CommandComplete, b"DROP_REPLICATION_SLOT") => {
-                    ask::hurry(NODE);
-                    // The client's next command may make the slot again.
-                    gate::await_drops(NODE);
-                }
-                _ => {}
+        Reply::RowDescription => match Command::read(&client::command()) {
+            Command::IdentifySystem => IS_IDENTIFYING.set(client::has_database()),
+            Command::CreateSlot => hold_new_slot(),
+            Command::BaseBackup => {
+                senders::start_backup();
+                commands::record_for_backup();
             }
-        }
+            _ => {}
+        },
+        Reply::CommandComplete => match Command::read(&client::command()) {
+            Command::AlterSlot(name) => hold_for_record(&name),
+            Command::DropSlot => {
+                ask::hurry(NODE);
+                // The client's next command may make the slot again.
+                gate::await_drops(NODE);
+            }
+            _ => {}
+        },
         Reply::ReadyForQuery => {
+            lease::walsender::end_stream();
+            positions::end_stream();
             if stream::end() == Stream::Connecting {
                 senders::join();
                 if client::has_database() {
@@ -74,17 +95,26 @@ fn start_stream() {
     let slot = slots::mine();
     let Some(local) = slot.filter(|slot| slot.state.is_logical()).map(|slot| with_tag(NODE, slot)) else {
         senders::start_physical(slot);
+        lease::walsender::start_stream();
         return STREAM.set(Stream::Physical(Progress::default()));
     };
-    gate::check_slot(NODE, &local).or_raise();
-    let start = fork::requested_start(&client::command()).unwrap_or(Lsn::NONE);
-    if let Some(excused) = gate::check_start(NODE, &local, start).or_raise() {
-        Error::Refused(excused).message().warning();
+    let name = local.slot.name();
+    positions::admit(name, gate::check_slot(NODE, &local));
+    let is_protected = !server::in_recovery() && is_guarded(NODE, &local);
+    let start = match Command::read(&client::command()) {
+        Command::StartLogical { at, .. } => at,
+        _ => Lsn::NONE,
+    };
+    positions::check(&local, Claim::Start, start);
+    if is_protected {
+        positions::admit(name, lease::state::check_doubt(name));
     }
+    positions::note_admitted(&local);
+    positions::begin_stream();
     senders::use_logical_slot(&local.slot);
     STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
-    if !server::in_recovery() && is_guarded(NODE, &local) {
+    if is_protected {
         stream::limit_keepalives(Some(barrier::cleared()));
     }
 }
@@ -94,6 +124,7 @@ fn start_stream() {
 fn hold_new_slot() {
     let Some(slot) = slots::mine().filter(|slot| slot.state.is_logical()) else { return };
     senders::use_logical_slot(&slot);
+    positions::tell_role(slot.state.confirmed);
     if !server::in_recovery() && is_guarded(NODE, &with_tag(NODE, slot)) {
         slots::provisionally(|| hold_for_record(&slot.name()));
     }
