@@ -40,7 +40,7 @@ BEGIN
           AND message !~ '^this node is not ready \((catching_up|disabled|primary_disabled)\)';
     END IF;
     IF problems IS NOT NULL THEN
-        RAISE 'promoting this node would lose logical slots' USING DETAIL = problems;
+        RAISE 'if this node were promoted, logical slots would be held or missing' USING DETAIL = problems;
     END IF;
 END
 $$;
