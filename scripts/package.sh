@@ -7,7 +7,7 @@
 
 place_manual() {
     mkdir -p "$1"
-    cp -R --no-preserve=mode "$root"/{README.md,docs,contrib} "$1"
+    cp -R --no-preserve=mode "$root"/{README.md,CHANGELOG.md,docs,contrib} "$1"
     chmod 755 "$1"/contrib/*/*.sh
 }
 
