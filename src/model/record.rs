@@ -111,8 +111,8 @@ pub enum Protection {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// The oldest catalog_xmin of all guarded slots, named here or not. It comes first, in every version, so
-    /// that replay can read it without decoding the rest.
+    /// The oldest catalog_xmin of all guarded slots, named here or not. It comes first, so that replay can read
+    /// it without decoding the rest. `peek_horizon` does that only for the versions that this release knows.
     pub horizon: Xid,
     pub timeline: Timeline,
     pub at: Timestamp,
