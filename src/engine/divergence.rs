@@ -24,15 +24,20 @@ pub fn tested_fork(world: &dyn World, local: &LocalSlot) -> Option<Fork> {
     slots::tested_fork(world, local).filter(|_| world.enabled() && !world.in_recovery())
 }
 
+/// A peek hands out the position of every change there is, so it counts only for an advance.
 fn is_admitted(
     world: &dyn World,
     slot: &Slot,
     fork: Fork,
     role: u32,
+    claim: Claim,
     position: Lsn,
 ) -> Result<bool, Refusal> {
     let has = |recipient| handed_out::includes(world, recipient, position).map_err(Refusal::TagUnreadable);
-    Ok(!fork.is_passed(position) || has(Recipient::Slot(slot.name()))? || has(Recipient::Role(role))?)
+    Ok(!fork.is_passed(position)
+        || has(Recipient::Stream(slot.name(), role))?
+        || has(Recipient::Role(role))?
+        || (claim == Claim::Advance && has(Recipient::Peek(slot.name(), role))?))
 }
 
 /// Returns the refusal that `slotguard.on_divergence = warning` has turned into a warning, if that is set.
@@ -63,7 +68,7 @@ pub fn check(
     // This is how people say "as far as possible".
     let is_no_position = claim == Claim::Advance && position == Lsn::MAX;
     let Some(fork) = tested_fork(world, local).filter(|_| !is_no_position) else { return Ok(None) };
-    let outcome = is_admitted(world, &local.slot, fork, role, position).and_then(|is_admitted| {
+    let outcome = is_admitted(world, &local.slot, fork, role, claim, position).and_then(|is_admitted| {
         if is_admitted { Ok(None) } else { refuse(world, &local.slot, fork, claim, position) }
     });
     outcome.inspect_err(|_| undo_two_phase(world, &local.slot, position))
@@ -181,7 +186,7 @@ impl Probation {
         let reads_on = was_sent && (self.has_read_much() || self.doubted.is_some_and(|last| last < position));
         // An operator may have accepted the position meanwhile.
         let is_tested = tested_fork(world, &slots::with_tag(world, *slot)).is_some();
-        let outcome = match is_admitted(world, slot, self.fork, self.role, position) {
+        let outcome = match is_admitted(world, slot, self.fork, self.role, Claim::Confirmation, position) {
             Ok(is_admitted) if is_admitted || reads_on || !is_tested => {
                 warn_if_failed(world, forget_fork(world, slot));
                 return Ok(Verdict::Passed(None));

@@ -2,7 +2,7 @@
 //! come with one of the old timeline.
 //!
 //! A client names no timeline, and an old position is often a record's boundary on the new one too. So only the
-//! exact position counts, and only for the role or the slot that got it. Each of them has a file that positions are
+//! exact position counts, and only for the role that got it, in the way that it got it. Each of them has a file that positions are
 //! appended to, and the one before it. The files are not synced: losing a position can only cause a refusal.
 
 use std::path::{Path, PathBuf};
@@ -27,8 +27,10 @@ const LONG_HEADER: u64 = 40;
 pub enum Recipient {
     /// It has asked where the WAL ends, or has made a slot.
     Role(u32),
-    /// Somebody has decoded from it.
-    Slot(Name),
+    /// The role has streamed from this slot.
+    Stream(Name, u32),
+    /// The role has peeked at this slot.
+    Peek(Name, u32),
 }
 
 /// The file that is written, and the one before it.
@@ -36,7 +38,8 @@ fn paths(world: &dyn World, recipient: Recipient) -> [PathBuf; 2] {
     let name = format!("{PREFIX}{}", world.timeline());
     let path = match recipient {
         Recipient::Role(role) => Path::new(FOLDER).join(format!("{name}.{role}")),
-        Recipient::Slot(slot) => files::slot_folder(&slot).join(name),
+        Recipient::Stream(slot, role) => files::slot_folder(&slot).join(format!("{name}.{role}.stream")),
+        Recipient::Peek(slot, role) => files::slot_folder(&slot).join(format!("{name}.{role}.peek")),
     };
     [path.clone(), path.with_added_extension("old")]
 }

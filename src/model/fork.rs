@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Lsn, Timeline};
 
-const RECORD_HEADER: u64 = 24;
+/// No commit record is as short as this, and a new timeline does not begin with one.
+const TOLERANCE: u64 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fork {
@@ -16,9 +17,9 @@ pub struct Fork {
 
 impl Fork {
     /// Whether a consumer can have `position` only from a record that comes after the fork. Many clients add one to
-    /// their last position, but no record is shorter than its header.
+    /// their last position, and some the length of its message.
     pub fn is_passed(&self, position: Lsn) -> bool {
-        position.0 >= self.lsn.0 + RECORD_HEADER
+        position.0 >= self.lsn.0 + TOLERANCE
     }
 }
 
@@ -86,6 +87,6 @@ mod tests {
     #[test]
     fn only_a_position_that_a_later_record_can_end_at_has_passed_it() {
         let fork = history().fork_from(Timeline(1)).unwrap();
-        assert!(!fork.is_passed(Lsn(101)) && !fork.is_passed(Lsn(123)) && fork.is_passed(Lsn(124)));
+        assert!(!fork.is_passed(Lsn(101)) && !fork.is_passed(Lsn(126)) && fork.is_passed(Lsn(132)));
     }
 }

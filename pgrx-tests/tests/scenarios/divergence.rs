@@ -58,7 +58,7 @@ fn a_consumer_from_beyond_the_fork_is_refused_until_it_starts_at_the_fork() {
 
     assert_refused(&b, ahead, fork, (1, 2));
     write_past(&b, 1, ahead);
-    assert_refused(&b, Lsn(fork.0 + 24), fork, (1, 2));
+    assert_refused(&b, Lsn(fork.0 + 32), fork, (1, 2));
     let report = assert_refused(&b, ahead, fork, (1, 2));
 
     assert!(report.hint.contains(&format!("set its stored position to {fork}")), "{report}");

@@ -211,6 +211,24 @@ fn a_former_primary_that_has_followed_another_needs_a_lease_like_any_standby() {
 }
 
 #[test]
+fn an_old_primary_that_could_not_rejoin_is_in_doubt_when_it_is_promoted() {
+    let cluster = Cluster::new();
+    let (a, b, link) = leased_pair(&cluster, &[]);
+    link.close();
+    a.write([1]);
+    a.kill();
+    b.promote();
+    a.follow(&b);
+    a.start();
+    a.wait_for_log("before current recovery point");
+    b.kill();
+
+    a.promote();
+
+    assert_refused_in_doubt(&a);
+}
+
+#[test]
 fn there_is_no_doubt_where_the_old_primary_had_a_barrier_of_its_own_or_none() {
     for barrier in ["", "b"] {
         let cluster = Cluster::new();

@@ -100,7 +100,11 @@ fn an_old_position_advances_no_slot_but_one_from_a_peek_does() {
     let refusal = b.try_sql(format!("select pg_replication_slot_advance('s', '{ahead}')")).unwrap_err();
 
     assert!(refusal.sqlstate() == "55000" && refusal.report().detail.contains("advance"), "{refusal}");
+    let got = b.try_sql(format!("select pg_logical_slot_get_changes('s', '{ahead}', null)"));
+    assert_eq!(got.unwrap_err().sqlstate(), "55000");
     assert_eq!(b.confirmed_flush("s"), before);
+    let first: Lsn = b.get(format!("select min(lsn) from {peek} where data like 'table%'"));
+    assert_refused(&b, first, b.fork(), (1, 2));
     assert_refused(&b, ahead, b.fork(), (1, 2));
     b.sql(format!("select pg_replication_slot_advance('s', '{peeked}')"));
     assert_eq!(fork_lsn(&b, "s"), None);

@@ -21,8 +21,8 @@ pub enum Call {
         source: Name,
         target: Name,
     },
-    /// pg_logical_slot_get_changes, which moves the slot.
-    Get(Name),
+    /// pg_logical_slot_get_changes, which moves the slot, with its upto_lsn.
+    Get(Name, Option<Lsn>),
     Peek(Name),
     Advance(Name, Lsn),
     StopBackup,
@@ -110,6 +110,7 @@ unsafe fn read_call(oid: u32, info: pg_sys::FunctionCallInfo) -> Option<Call> {
         let arguments = (*info).args.as_slice((*info).nargs as usize);
         let argument = |index: usize| arguments.get(index).filter(|it| !it.isnull).map(|it| it.value);
         let name = |index| argument(index).map(|name| Name::truncated(sys::bytes(name.cast_mut_ptr())));
+        let position = |index| argument(index).map(|position| Lsn(position.value() as u64));
         Some(match oid {
             pg_sys::F_PG_GET_REPLICATION_SLOTS => Call::List,
             pg_sys::F_PG_BACKUP_STOP => Call::StopBackup,
@@ -117,14 +118,12 @@ unsafe fn read_call(oid: u32, info: pg_sys::FunctionCallInfo) -> Option<Call> {
             pg_sys::F_PG_CREATE_LOGICAL_REPLICATION_SLOT => Call::Create(name(0)?),
             pg_sys::F_PG_DROP_REPLICATION_SLOT => Call::Drop(name(0)?),
             pg_sys::F_PG_LOGICAL_SLOT_GET_CHANGES | pg_sys::F_PG_LOGICAL_SLOT_GET_BINARY_CHANGES => {
-                Call::Get(name(0)?)
+                Call::Get(name(0)?, position(1))
             }
             pg_sys::F_PG_LOGICAL_SLOT_PEEK_CHANGES | pg_sys::F_PG_LOGICAL_SLOT_PEEK_BINARY_CHANGES => {
                 Call::Peek(name(0)?)
             }
-            pg_sys::F_PG_REPLICATION_SLOT_ADVANCE => {
-                Call::Advance(name(0)?, Lsn(argument(1)?.value() as u64))
-            }
+            pg_sys::F_PG_REPLICATION_SLOT_ADVANCE => Call::Advance(name(0)?, position(1)?),
             _ => Call::Copy { source: name(0)?, target: name(1)? },
         })
     }

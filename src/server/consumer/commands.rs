@@ -45,10 +45,11 @@ pub fn before(call: Call) {
             check_doubt(source, Some(target));
             SOURCE_FORK.set(find(source).and_then(|source| divergence::tested_fork(NODE, &source)));
         }
-        Call::Get(name) | Call::Peek(name) | Call::Advance(name, _) => {
+        Call::Get(name, _) | Call::Peek(name) | Call::Advance(name, _) => {
             positions::admit(name, gate::check_taken_over(NODE, name, false));
-            // The server will refuse a slot that is in use.
-            if let (Call::Advance(_, to), Some(local)) = (call, find(name))
+            // A client that peeks may confirm by getting the changes up to its position, and dropping them. The
+            // server will refuse a slot that is in use.
+            if let (Call::Advance(_, to) | Call::Get(_, Some(to)), Some(local)) = (call, find(name))
                 && local.slot.active_pid.is_none_or(|pid| pid == process::pid())
             {
                 positions::check(&local, Claim::Advance, to);
@@ -82,7 +83,7 @@ fn check_doubt(name: Name, copy: Option<Name>) {
 pub fn after(call: Call) {
     CALL.set(None);
     match call {
-        Call::Get(name) | Call::Advance(name, _) => find(name).iter().for_each(|local| {
+        Call::Get(name, _) | Call::Advance(name, _) => find(name).iter().for_each(|local| {
             positions::note_admitted(local);
             divergence::note_moved(NODE, local);
         }),
@@ -121,7 +122,7 @@ pub fn report_unwrapped(problem: &dyn Display) {
 /// Whether the function that is running moves the slot. Only that shows that this session is the slot's consumer:
 /// anybody may peek.
 pub fn moves_slot() -> bool {
-    matches!(CALL.get(), Some(Call::Get(_) | Call::Advance(..)))
+    matches!(CALL.get(), Some(Call::Get(..) | Call::Advance(..)))
 }
 
 /// A held slot has no plugin that could be loaded, and may have no slot on this node at all. Its consumer is to hear

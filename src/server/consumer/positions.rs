@@ -44,8 +44,10 @@ pub fn on_output(output: Output) {
     let mut probation = PROBATION.get();
     let is_wanted = probation.is_some() || !stream::is_logical();
     let Some(slot) = is_wanted.then(slots::mine).flatten() else { return };
-    hand_out(Recipient::Slot(slot.name()), output.position);
-    hand_out(Recipient::Slot(slot.name()), output.record);
+    let way = if probation.is_some() { Recipient::Stream } else { Recipient::Peek };
+    let recipient = way(slot.name(), access::role());
+    hand_out(recipient, output.position);
+    hand_out(recipient, output.record);
     probation.iter_mut().for_each(|it| it.note_sent(output.position.max(output.record), output.length));
     PROBATION.set(probation);
 }

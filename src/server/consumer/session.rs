@@ -49,12 +49,13 @@ fn stamp() -> u64 {
 
 /// Returns whether the record that ends at `end` is to be decoded, once it may be.
 pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
-    positions::check_confirmation();
     // This test is the whole cost of a record that need not wait.
     let is_clear = SESSION.get().is_some_and(|session| {
         end <= session.clear_to && session.decoding == decoding.id() && session.stamp == Some(stamp())
     });
     let decodes = is_clear || wait_until_clear(decoding, end);
+    // The wait takes in the client's replies too.
+    positions::check_confirmation();
     if SESSION.get().is_some_and(|session| session.has_early_fork) {
         decoding.keep_to(&NODE.history());
     }
@@ -68,7 +69,7 @@ fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
     if !stream::is_logical() && !server::in_recovery() && is_guarded(NODE, &local) {
         lease::check_doubt(slot.name()).or_raise();
     }
-    if divergence::tested_fork(NODE, &local).is_some() && !commands::moves_slot() {
+    if divergence::tested_fork(NODE, &local).is_some() && (stream::is_logical() || !commands::moves_slot()) {
         decoding.on_output(positions::on_output);
     }
     decoding.on_end(end);
@@ -85,6 +86,7 @@ fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
 /// Waits until the record that ends at `end` may be decoded. Returns false if it must not be, because
 /// the client has ended the stream.
 fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
+    positions::check_confirmation();
     let Some(slot) = slots::mine() else { return true };
     let known = SESSION.get().filter(|session| session.decoding == decoding.id());
     let mut session = known.unwrap_or_else(|| begin(decoding, slot));

@@ -94,7 +94,12 @@ fn read() -> Result<Option<LeaseFile>, Fault> {
 
 fn note_start(before: Option<LeaseFile>, start: Start) -> Option<LeaseFile> {
     let old_role = before.as_ref().map(|file| file.role);
-    let wal_end = |timeline| catch(|| Ok(reader::end_in_pg_wal(timeline))).ok()?;
+    // Nothing is known of the last primary's WAL on a restored snapshot, or once a later timeline has been seen.
+    let is_restore = start.is_archive_recovery && !Path::new("standby.signal").exists();
+    let wal_end = |timeline: slotguard_model::Timeline| {
+        let is_superseded = Path::new(&format!("pg_wal/{:08X}.history", timeline.0 + 1)).exists();
+        catch(|| Ok(reader::end_in_pg_wal(timeline))).ok()?.filter(|_| !is_restore && !is_superseded)
+    };
     let role = promotion::role_at_start(old_role, start, wal_end, &skips_nothing)?;
     let membership = before.and_then(|file| file.membership);
     let file = LeaseFile { system_id: server::system_id(), role, membership };

@@ -116,7 +116,9 @@ impl Cluster {
             probation = Probation::begin(world, &local, ROLE);
             // All records here have one length, so an old position is often one that this node has handed out too.
             let is_diverged = !world.node().has(start);
-            if is_diverged && handed_out::includes(world, Recipient::Slot(name), start.lsn) != Ok(false) {
+            if is_diverged
+                && handed_out::includes(world, Recipient::Stream(name, ROLE), start.lsn) != Ok(false)
+            {
                 self.facts(&slot.state).read = Position::default();
                 return None;
             }
@@ -179,7 +181,7 @@ impl Cluster {
         }
         if let Some(probation) = &mut connection.probation {
             probation.note_sent(to, 0);
-            let is_remembered = handed_out::remember(world, Recipient::Slot(slot.name()), to).is_ok();
+            let is_remembered = handed_out::remember(world, Recipient::Stream(slot.name(), ROLE), to).is_ok();
             // The start of a segment is never remembered.
             self.facts(&slot.state).may_be_refused |= !is_remembered || to.0.is_multiple_of(SEGMENT);
         }
