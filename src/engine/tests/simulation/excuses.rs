@@ -146,7 +146,7 @@ impl Cluster {
             self.lose_track(&node);
         }
         for slot in node.all().filter(|_| self.leader.get() != at) {
-            let is_recorded = node.wal.entries_of(&slot.state).next().is_some();
+            let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
             self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart;
         }
     }

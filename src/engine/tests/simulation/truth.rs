@@ -154,6 +154,10 @@ impl Cluster {
             (truth.owed, truth.shown_held) = (owed, BTreeSet::new());
         }
         self.truth.borrow_mut().has_dropped_anchor = false;
+        // An earlier primary may have logged a slot as invalid, and been stopped before it had finished with it.
+        for recorded in node.prefix().recorded.values().filter(|recorded| !recorded.entry.state.is_valid()) {
+            self.facts(&recorded.entry.state).is_lost = true;
+        }
         for slot in node.slots.iter_mut().flatten().filter(|slot| slot.now.state.is_logical()) {
             slot.is_users &= !GUARDED.contains(&slot.now.name());
         }
