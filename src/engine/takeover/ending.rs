@@ -148,7 +148,13 @@ impl Ending {
             (_, Some(_), Some(entry)) => self.as_it_is(world, local, entry, self.unpinned()),
             // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
             (_, None, Some(entry)) => {
-                self.as_it_is(world, local, entry, Some(self.unpinned_since(entry.state.confirmed)))
+                // Nor need this node have, if it has lost the records that it wrote itself.
+                self.as_it_is(
+                    world,
+                    local,
+                    entry,
+                    Some(Unpinned { from: entry.state.confirmed, until: None }),
+                )
             }
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
