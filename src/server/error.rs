@@ -139,7 +139,7 @@ impl Error {
             Error::Refused(refusal) => refused(refusal),
             Error::InDoubt(doubt) => wrong_state("slotguard is in doubt: this node may lack transactions that consumers have received")
                 .detail(explain_doubt(&doubt))
-                .hint("Find out whether anything was lost, and mend each consumer if so. Then have a superuser run SELECT slotguard.accept_failover()."),
+                .hint("Find out whether anything was lost, and mend each consumer if so. Then have a superuser run SELECT slotguard.accept_failover(), in a database that has this release of the extension."),
             Error::ShuttingDown => Message::coded(ERRCODE_ADMIN_SHUTDOWN, "terminating connection because the server is shutting down")
                 .detail("The consumer was waiting for slotguard.barrier. It has lost nothing."),
             Error::Fault(fault) => Message::coded(ERRCODE_IO_ERROR, fault.to_string())

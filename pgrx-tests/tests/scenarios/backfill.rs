@@ -8,6 +8,7 @@ use slotguard_tests::{Cluster, Node, Shutdown, Workload, holds_for, wait_until};
 use crate::barrier_fixtures::A_WHILE;
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
 use crate::held_fixtures::{assert_held, consume_once_admitted};
+use crate::lease_fixtures::SHORT_WINDOW;
 use crate::wal_files::{
     Archive, bytes_fetched, copy_older_wal, file_names, has_partial_file, has_segment, lagging_slot, move_on,
     switch_segment, wait_segment_removed, write_segments,
@@ -40,6 +41,8 @@ fn a_standby_newer_than_an_idle_slot_becomes_ready() {
 fn a_standby_made_under_load_from_another_standby_gets_slots_of_every_age() {
     let cluster = Cluster::new();
     let (a, b) = guarded_pair(&cluster);
+    // The node that takes over waits this long for members that will never follow it.
+    [&a, &b].iter().for_each(|node| node.reload(&[SHORT_WINDOW]));
     a.create_slot("newer");
     let load = a.start_load(Workload::default());
     write_segments(&a, 1..=2);
@@ -168,6 +171,8 @@ fn a_backfill_crosses_a_timeline_switch_from_either_source() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let a = archive.primary(&cluster, "a");
+    // The node that takes over waits this long for members that will never follow it.
+    a.reload(&[SHORT_WINDOW]);
     let b = cluster.standby("b", &a);
     lagging_slot(&a);
     archive.fill(&a);

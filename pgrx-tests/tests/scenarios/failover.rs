@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use slotguard_tests::{Cluster, Confirm, Lsn, Node, Shutdown, Workload, wait_until};
 
 use crate::fixtures::{guarded_pair, make_unrecorded, pair_without_barrier, sync, wait_copy_current};
+use crate::lease_fixtures::SHORT_WINDOW;
 
 #[test]
 fn a_consumer_resumes_where_it_confirmed() {
@@ -207,6 +208,8 @@ fn a_stale_confirmation_does_not_move_the_copy_back() {
 fn a_copy_reaches_the_end_of_a_cascade_through_a_node_without_slotguard() {
     let cluster = Cluster::new();
     let a = cluster.primary("a");
+    // The node that takes over waits this long for members that will never follow it.
+    a.reload(&[SHORT_WINDOW]);
     let b = cluster.standby("b", &a);
     let c = cluster.node("c").standby_of(&b).without_slotguard().start();
     let d = cluster.node("d").standby_of(&c).set("shared_preload_libraries", "slotguard").start();

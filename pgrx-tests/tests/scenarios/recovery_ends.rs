@@ -5,6 +5,7 @@ use slotguard_tests::{Cluster, Node, Shutdown, wait_until};
 
 use crate::fixtures::{guarded_pair, start_with_half_flushed_record, sync, watcher};
 use crate::held_fixtures::{LACKS_WAL, assert_held, consume_once_admitted};
+use crate::lease_fixtures::SHORT_WINDOW;
 use crate::wal_files::{Archive, lagging_slot, switch_segment};
 
 #[track_caller]
@@ -20,6 +21,8 @@ fn a_restore_to_before_an_earlier_failover_refuses_a_consumer_from_in_between() 
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let a = archive.primary(&cluster, "a");
+    // The node that takes over waits this long for members that will never follow it.
+    a.reload(&[SHORT_WINDOW]);
     let restored = archive.backup(&cluster, "r", &a).create();
     let b = cluster.standby("b", &a);
     a.create_slot("s");

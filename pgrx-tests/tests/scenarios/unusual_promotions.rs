@@ -7,6 +7,7 @@ use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
 use crate::held_fixtures::consume_once_admitted;
+use crate::lease_fixtures::SHORT_WINDOW;
 use crate::wal_files::{Archive, write_segments};
 
 /// The restore's history has the timelines 1, 2 and 3, with 3 forking off before 2 does.
@@ -15,6 +16,8 @@ fn a_restore_to_before_a_later_fork_delivers_nothing_that_it_undid() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");
     let a = archive.primary(&cluster, "a");
+    // The node that takes over waits this long for members that will never follow it.
+    a.reload(&[SHORT_WINDOW]);
     let b = cluster.standby("b", &a);
     let restored = archive.backup(&cluster, "r", &a).create();
     a.create_slot("s");

@@ -206,6 +206,7 @@ fn a_standby_that_could_not_read_a_record_reads_it_once_it_is_upgraded() {
 
     b.wait_ready("s");
     b.promote();
+    update_extension(&b);
     b.accept_failover();
     assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
 }

@@ -18,7 +18,7 @@ fn subscribe(pair: &Pair, subscriber: &Node) -> Subscription {
     subscriber.subscribe("s", &pair.a, "copy_data = false")
 }
 
-/// A primary, a standby and a subscriber on each side, with no barrier.
+/// A primary, a standby and a subscriber on each side, with each side's default barrier.
 pub fn pgbench() -> Vec<Figure> {
     let pairs = Pair::both(Side::Plain, &[]);
     let subscriptions = pairs.each_ref().map(|pair| {
