@@ -91,6 +91,9 @@ fn install(segment: Segment, history: &History) -> Result<(), Fault> {
         file.sync_all().map_err(|error| Fault::file("fsync", &draft, error))?;
     }
     NODE.failpoint("segment_install")?;
+    if !path_of(segment.next(), history).exists() {
+        return Err(Fault::new(format!("the segment after {name} has been removed meanwhile")));
+    }
     wal::mark_archived(&name);
     // Unlike a rename, a link never replaces a file that is there.
     fs::hard_link(&draft, &path).map_err(|error| Fault::file("create", &path, error))?;
