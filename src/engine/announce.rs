@@ -8,10 +8,12 @@ use slotguard_model::status::StatusRows;
 
 use crate::world::{LogLine, World};
 
-/// What was last logged for each guarded slot: whether it was held, and unless it was ready, the reason's code and
-/// whether that was routine.
+/// Whether a slot is held, and unless it is ready, the reason's code and whether that is routine.
+type Announced = (bool, Option<(&'static str, bool)>);
+
+/// What was last logged for each guarded slot.
 #[derive(Default)]
-pub struct Announcer(BTreeMap<Name, (bool, Option<(&'static str, bool)>)>);
+pub struct Announcer(BTreeMap<Name, Announced>);
 
 impl Announcer {
     pub fn announce(&mut self, world: &dyn World, status: &StatusRows) {

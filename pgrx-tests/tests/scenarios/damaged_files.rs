@@ -171,7 +171,8 @@ fn a_copy_whose_tag_is_removed_just_before_the_promotion_refuses_a_consumer_that
     b.promote();
 
     b.write(1..=10);
-    let refusal = b.consumer("s").from(b.flush_wal()).try_start().err().expect("a refusal");
+    let refusal =
+        b.consumer("s").from(slotguard_tests::Lsn(b.fork().0 + 32)).try_start().err().expect("a refusal");
     assert!(refusal.report().message.contains("ahead of the failover"), "{refusal}");
     b.wait_released("s");
     assert_eq!(b.consume("s"), Vec::from_iter(1..=10));

@@ -117,7 +117,10 @@ impl Takeover {
 
     /// Whether it is known which slots there are to be, and what to log of each.
     pub fn knows_every_slot(&self) -> bool {
-        self.has_read() && !self.held.values().any(HeldSlot::is_unknown)
+        // Where the records are complete, no standby has a slot that they do not name.
+        let is_known =
+            |ending: &Ending| ending.replayed.is_complete() || !self.held.values().any(HeldSlot::is_unknown);
+        self.ending.as_ref().is_some_and(is_known)
     }
 
     fn has_read(&self) -> bool {
