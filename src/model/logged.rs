@@ -57,7 +57,10 @@ pub struct LoggedSlot {
     pub at: Timestamp,
     /// The slot at rest may have one more record, for its exact position. Without this limit a
     /// client that polls through SQL would confirm each such record and so ask for the next.
+    /// Acquiring the slot does not earn another, as each poll does that.
     owed_exact: bool,
+    /// A consumer had acquired the slot when the last plan was made.
+    was_active: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -71,6 +74,10 @@ pub struct LoggedSlots {
 impl LoggedSlots {
     pub fn get(&self, name: &Name) -> Option<&LoggedSlot> {
         self.logged.get(name)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = Entry> {
+        self.logged.values().map(|logged| logged.entry)
     }
 
     /// The horizon that the newest records name.
@@ -109,7 +116,7 @@ impl LoggedSlots {
                 continue;
             };
             known += 1;
-            last.owed_exact |= observed.active;
+            last.was_active = observed.active;
             let (old, new) = (last.entry, entry.state);
             // A held slot may have been logged without its snapshot.
             let was_let_go = old.held.is_some() && entry.held.is_none();
@@ -164,19 +171,21 @@ impl LoggedSlots {
         for &entry in &record.slots {
             let name = entry.state.name;
             let old = self.logged.get(&name).or_else(|| before.get(&name));
-            let owed_exact = !old.is_some_and(|old| is_echo(self.own_run, &old.entry, &entry));
-            self.logged.insert(name, LoggedSlot { entry, lsn: end, at: record.at, owed_exact });
+            let owed_exact =
+                !old.is_some_and(|old| !old.was_active && is_echo(self.own_run, &old.entry, &entry));
+            self.logged
+                .insert(name, LoggedSlot { entry, lsn: end, at: record.at, owed_exact, was_active: false });
         }
         self.own_run = (if self.own_run.1 == start { self.own_run.0 } else { start }, end);
     }
 }
 
 /// Whether the consumer has merely confirmed slotguard's own records. Logging that would make a
-/// record for it to confirm, and so on for ever.
+/// record for it to confirm, and so on for ever. Many clients confirm one byte more than they have got.
 fn is_echo(own_run: (Lsn, Lsn), old: &Entry, new: &Entry) -> bool {
     let (from, to) = (old.state.confirmed, new.state.confirmed);
     let rest_is_same = Entry { state: SlotState { confirmed: to, ..old.state }, ..*old } == *new;
-    rest_is_same && from < to && own_run.0 <= from && to <= own_run.1
+    rest_is_same && from < to && own_run.0 <= from && to <= Lsn(own_run.1.0 + 1)
 }
 
 fn differs_in_position_alone(old: &Entry, new: &Entry) -> bool {
@@ -205,6 +214,22 @@ mod tests {
         assert!(step(&mut logged, entry("s", 10, 110), true, 110).is_some());
         assert!(step(&mut logged, entry("s", 10, 120), true, 120).is_none());
         assert!(step(&mut logged, entry("s", 10, 130), true, 130).is_some());
+    }
+
+    #[test]
+    fn a_consumer_that_confirms_one_byte_past_each_record_causes_no_more() {
+        let mut logged = LoggedSlots::default();
+        assert!(step(&mut logged, entry("s", 10, 101), true, 100).is_some());
+        assert!(step(&mut logged, entry("s", 10, 111), true, 110).is_none());
+    }
+
+    #[test]
+    fn a_poll_that_the_recorder_sees_earns_no_further_record() {
+        let mut logged = LoggedSlots::default();
+        step(&mut logged, entry("s", 10, 100), false, 100);
+        assert!(step(&mut logged, entry("s", 10, 110), false, 110).is_some());
+        assert!(step(&mut logged, entry("s", 10, 110), true, 120).is_none());
+        assert!(step(&mut logged, entry("s", 10, 120), false, 120).is_none());
     }
 
     #[test]

@@ -24,6 +24,7 @@ mod harness;
 mod held;
 mod held_fixtures;
 mod hung_worker;
+mod idle;
 mod invalidation;
 mod lease;
 mod lease_fixtures;
