@@ -21,6 +21,7 @@ pgrx::extension_sql_file!("../sql/slotguard--0.1.0--0.2.0.sql", name = "update",
 
 #[pg_guard]
 pub extern "C-unwind" fn _PG_init() {
+    slotguard_pg::log::disable_backtraces();
     server::settings::define();
     let Some(mode) = slotguard_pg::server::preloading() else { return };
     if !slotguard_pg::slots::layout_matches() {

@@ -30,15 +30,15 @@ const TELL_AFTER: Duration = Duration::from_millis(500);
 
 #[pg_extern(sql = false)]
 fn create_slot(
-    slot_name: Option<String>,
-    plugin: Option<String>,
+    slot_name: Option<&[u8]>,
+    plugin: Option<&[u8]>,
     two_phase: Option<bool>,
     timeout: Option<Interval>,
 ) -> TableIterator<'static, (name!(slot_name, String), name!(lsn, i64))> {
     let created = || -> Result<_, Error> {
         may_change_primary("create_slot")?;
         let (name, plugin) =
-            (new_name(&given("slot_name", slot_name)?)?, plugin_name(&given("plugin", plugin)?)?);
+            (new_name(given("slot_name", slot_name)?)?, plugin_name(given("plugin", plugin)?)?);
         let (two_phase, deadline) = (given("two_phase", two_phase)?, Deadline::after(timeout)?);
         must_be_enabled()?;
         decoding::check_requirements();
@@ -48,9 +48,9 @@ fn create_slot(
     TableIterator::once(created().or_raise())
 }
 
-fn new_name(text: &str) -> Result<Name, Error> {
+fn new_name(text: &[u8]) -> Result<Name, Error> {
     let refuse = |problem: &str| Error::BadArgument { name: "slot_name", problem: problem.into() };
-    let name = Name::new(text.as_bytes()).filter(Name::suits_a_slot);
+    let name = Name::new(text).filter(Name::suits_a_slot);
     let name =
         name.ok_or_else(|| refuse("A slot's name has 1 to 63 lower-case letters, digits and underscores."))?;
     if [PIN, ANCHOR].contains(&name) {
@@ -60,8 +60,8 @@ fn new_name(text: &str) -> Result<Name, Error> {
     }
 }
 
-fn plugin_name(text: &str) -> Result<Name, Error> {
-    let name = Name::new(text.as_bytes()).filter(|name| !name.is_empty());
+fn plugin_name(text: &[u8]) -> Result<Name, Error> {
+    let name = Name::new(text).filter(|name| !name.is_empty());
     name.ok_or_else(|| Error::BadArgument {
         name: "plugin",
         problem: "A plugin's name has 1 to 63 bytes.".into(),

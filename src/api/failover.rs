@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use pgrx::prelude::*;
-use slotguard_model::Name;
 use slotguard_model::slot::Mark;
+use slotguard_model::{Name, printable};
 
 use super::two_phase::Scan;
 use super::{Deadline, given, may_change_primary, must_be_enabled};
@@ -31,19 +31,19 @@ use slotguard_pg::{server, wal};
 const STANDBY_PATIENCE: Duration = Duration::from_secs(3);
 
 #[pg_extern(sql = false)]
-fn enable_failover(slot_name: Option<String>, timeout: Option<Interval>) {
+fn enable_failover(slot_name: Option<&[u8]>, timeout: Option<Interval>) {
     let enabled = || -> Result<(), Error> {
         may_change_primary("enable_failover")?;
         let (name, deadline) = (given("slot_name", slot_name)?, Deadline::after(timeout)?);
-        refuse_held(&name)?;
-        let slot = look_up(&name)?;
+        refuse_held(name)?;
+        let slot = look_up(name)?;
         must_be_enabled()?;
         let has_it = slot.state.failover == server::HAS_FAILOVER_FLAG
             && tags::read(NODE, &slot.name()).tag().is_some_and(|tag| tag.mark == Mark::Guarded);
         if !has_it && settings::two_phase_guard() {
-            await_delivery(&name, deadline)?;
+            await_delivery(name, deadline)?;
         }
-        mark(&look_up(&name)?, Mark::Guarded)?;
+        mark(&look_up(name)?, Mark::Guarded)?;
         await_standbys(&slot.name(), deadline);
         Ok(())
     };
@@ -51,14 +51,14 @@ fn enable_failover(slot_name: Option<String>, timeout: Option<Interval>) {
 }
 
 #[pg_extern(sql = false)]
-fn disable_failover(slot_name: Option<String>) {
+fn disable_failover(slot_name: Option<&[u8]>) {
     let disabled = || {
         may_change_primary("disable_failover")?;
         let name = given("slot_name", slot_name)?;
-        if refuse_held(&name).is_err() {
-            return abandon(&name);
+        if refuse_held(name).is_err() {
+            return abandon(name);
         }
-        mark(&look_up(&name)?, Mark::Unguarded)?;
+        mark(&look_up(name)?, Mark::Unguarded)?;
         Ticket::draw(NODE).status(NODE);
         Ok(())
     };
@@ -66,12 +66,13 @@ fn disable_failover(slot_name: Option<String>) {
 }
 
 #[pg_extern(sql = false)]
-fn accept_position(slot_name: Option<String>) {
+fn accept_position(slot_name: Option<&[u8]>) {
     let accepted = || -> Result<(), Error> {
         may_change_primary("accept_position")?;
         let name = given("slot_name", slot_name)?;
-        refuse_held(&name)?;
-        let slot = look_up(&name)?;
+        refuse_held(name)?;
+        let slot = look_up(name)?;
+        let name = slot.name();
         let Some(fork) = divergence::tested_fork(NODE, &with_tag(NODE, slot)) else {
             Message::new(format!(
                 "the consumer of replication slot \"{name}\" may start at any position already"
@@ -89,27 +90,23 @@ fn accept_position(slot_name: Option<String>) {
 }
 
 /// The worker owns the tag and the flags of a held slot, and of one that it has not looked at yet.
-fn refuse_held(text: &str) -> Result<(), Error> {
-    Name::new(text.as_bytes()).map_or(Ok(()), |name| Ok(gate::check_taken_over(NODE, name, true)?))
+fn refuse_held(text: &[u8]) -> Result<(), Error> {
+    Name::new(text).map_or(Ok(()), |name| Ok(gate::check_taken_over(NODE, name, true)?))
 }
 
 /// Gives up a recorded slot that has no slot on this node which could be dropped: there is no room for one, or a
 /// user's slot has its name.
-fn abandon(name: &str) -> Result<(), Error> {
+fn abandon(name: &[u8]) -> Result<(), Error> {
     memory().abandoned.write(|names| {
-        names
-            .iter_mut()
-            .find(|place| place.is_none())
-            .into_iter()
-            .for_each(|place| *place = Some(name.into()));
+        names.iter_mut().find(|place| place.is_none()).into_iter().for_each(|place| *place = Name::new(name));
     });
     Ticket::draw(NODE).status(NODE);
     refuse_held(name)
 }
 
-fn look_up(text: &str) -> Result<Slot, Error> {
-    let slot = Name::new(text.as_bytes()).and_then(|name| slots::find(&name));
-    let slot = slot.ok_or_else(|| Error::NoSuchSlot(text.chars().take(2 * Name::LIMIT).collect()))?;
+fn look_up(text: &[u8]) -> Result<Slot, Error> {
+    let slot = Name::new(text).and_then(|name| slots::find(&name));
+    let slot = slot.ok_or_else(|| Error::NoSuchSlot(printable(&text[..text.len().min(2 * Name::LIMIT)])))?;
     match slot.state.invalidated {
         _ if !slot.state.is_logical() => Err(Error::Physical(slot.name())),
         _ if slot.persistency == Persistency::Temporary => Err(Error::Temporary(slot.name())),
@@ -133,7 +130,7 @@ fn mark(slot: &Slot, mark: Mark) -> Result<(), Error> {
 }
 
 /// Waits until no transaction that was prepared before the slot's two_phase_at is left to deliver.
-fn await_delivery(name: &str, deadline: Deadline) -> Result<(), Error> {
+fn await_delivery(name: &[u8], deadline: Deadline) -> Result<(), Error> {
     let mut scanned = None;
     loop {
         let state = look_up(name)?.state;

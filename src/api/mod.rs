@@ -1,7 +1,7 @@
 //! The SQL functions. sql/ declares them, with their types, views, comments and grants.
 //!
-//! A `pg_lsn` or `timestamptz` passes here as the `i64` that it is. Privileges are checked here too,
-//! because REPLICATION is an attribute and cannot be granted to.
+//! A `pg_lsn` or `timestamptz` passes here as the `i64` that it is, and a `text` argument as its bytes, which need
+//! not be UTF-8. Privileges are checked here too, because REPLICATION is an attribute and cannot be granted to.
 
 mod accept;
 mod check;

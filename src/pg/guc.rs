@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use pgrx::guc::{GucContext, GucEnum, GucFlags, GucRegistry, GucSetting};
 use pgrx::pg_sys::{self, GucContext::PGC_SIGHUP};
 use pgrx::pgrx_extern_c_guard;
+use slotguard_model::printable;
 
 use crate::sys;
 
@@ -146,7 +147,7 @@ pub fn define_text<T: Text>(label: Label) {
                 let keep = |text: &str| {
                     pg_sys::MemoryContextStrdup(pg_sys::ErrorContext, sys::c_string(text).as_ptr())
                 };
-                pg_sys::GUC_check_errdetail_string = keep(&detail);
+                pg_sys::GUC_check_errdetail_string = keep(&printable(detail.as_bytes()));
                 pg_sys::GUC_check_errhint_string = keep(T::HINT);
                 false
             })

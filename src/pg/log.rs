@@ -114,6 +114,22 @@ impl Message {
     }
 }
 
+/// Keeps pgrx from adding a Rust backtrace to the DETAIL of errors, which it does where the server's environment has
+/// RUST_BACKTRACE. This library's copy of std reads the variables once, so they can be put back for other code.
+pub fn disable_backtraces() {
+    const SWITCH: &str = "RUST_LIB_BACKTRACE";
+    let before = std::env::var_os(SWITCH);
+    // SAFETY: a server process has one thread.
+    unsafe {
+        std::env::set_var(SWITCH, "0");
+        drop(std::backtrace::Backtrace::capture());
+        match before {
+            Some(value) => std::env::set_var(SWITCH, value),
+            None => std::env::remove_var(SWITCH),
+        }
+    }
+}
+
 /// Runs `work`, and turns a server error or a panic in it into a value, as an auxiliary process's main
 /// loop does.
 ///

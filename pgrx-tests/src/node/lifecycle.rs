@@ -64,6 +64,8 @@ impl Node {
         postgres.arg(format!("--cluster_name={}", self.name()));
         // POSIX segments would outlive a killed server.
         postgres.arg("--dynamic_shared_memory_type=mmap");
+        // Some users have this in their environment, and it must change no message.
+        postgres.env("RUST_BACKTRACE", "1");
         let postmaster = Program::spawn_into(&mut postgres, &self.log_path(), &self.log_path());
         lock(&self.server.postmaster).insert(postmaster).process()
     }

@@ -17,6 +17,7 @@ mod damaged_files;
 mod divergence;
 mod doubt;
 mod enabling;
+mod encodings;
 mod failover;
 mod faults;
 mod fixtures;
