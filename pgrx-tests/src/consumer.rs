@@ -231,6 +231,11 @@ impl Consumer {
         must(self.report(false), "confirming");
     }
 
+    /// Changes what it confirms by itself, as it reads.
+    pub fn confirm_from_now(&mut self, confirm: Confirm) {
+        self.confirm = confirm;
+    }
+
     /// Confirms every whole transaction read, and waits until the slot shows it.
     #[track_caller]
     pub fn confirm_all(&mut self) -> Lsn {

@@ -12,6 +12,7 @@
 //! | `takeover` | the worker, once recovery is over | makes each slot this primary's own, or holds it |
 //! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
 //! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
+//! | [`last_positions`] | logical walsenders, as they exit | logs what consumers confirm during a shutdown |
 //! | [`lease`] | walsenders, walreceivers, consumers | tells a promoted standby whether it has all that consumers have seen |
 //!
 //! [`worker`] picks the role, and [`ask`] is how other processes get its attention.
@@ -26,6 +27,7 @@ pub mod files;
 mod follower;
 pub mod gate;
 pub mod handed_out;
+pub mod last_positions;
 pub mod lease;
 mod prerequisites;
 mod recorder;

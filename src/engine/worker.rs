@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use slotguard_model::Moment;
 use slotguard_model::logged::Scope;
+use slotguard_model::record::Record;
 use slotguard_model::status::StatusRows;
 
 use crate::announce::Announcer;
@@ -80,17 +81,19 @@ impl Worker {
         outcome.unwrap_or(TICK)
     }
 
-    /// The process is about to exit.
-    pub fn finish(&mut self, world: &dyn World) {
+    /// The process is about to exit. On a primary, returns the newest entry of each slot, for `last_positions`.
+    pub fn finish(&mut self, world: &dyn World) -> Option<Record> {
         match &mut self.role {
             Role::Standby(follower) => follower.finish(world),
             Role::Primary(primary) if primary.is_recording => {
                 let _ = primary
                     .record(world, &mut self.lease, Scope::Exact, true)
                     .inspect_err(|fault| world.report(fault));
+                return primary.recorder.newest_entries(world);
             }
             Role::Waiting | Role::Primary(_) => {}
         }
+        None
     }
 }
 

@@ -1,5 +1,7 @@
 //! The client of this process, and its walsender if it is one.
 
+use std::time::Duration;
+
 use pgrx::pg_sys;
 use slotguard_model::{Lsn, Name};
 
@@ -71,6 +73,25 @@ pub fn exit_if_gone() {
         }
     }
     crate::wait::check_for_interrupts();
+}
+
+/// Ends this walsender after `delay`, whatever it is waiting for by then. As at wal_sender_timeout, the client is
+/// sent no message.
+pub fn hang_up_after(delay: Duration) {
+    let milliseconds = delay.as_millis().try_into().unwrap_or(i32::MAX);
+    // SAFETY: the server has set up its timeouts in every walsender.
+    unsafe {
+        assert!(pg_sys::am_walsender, "only a walsender hangs up");
+        sys::guarded(|| sys::slotguard_hang_up_after(milliseconds));
+    }
+}
+
+/// Whether this is a walsender that the checkpointer waits for before it writes the shutdown checkpoint. Any other
+/// walsender must write no WAL during a shutdown, or the server would panic.
+pub fn delays_shutdown_checkpoint() -> bool {
+    // SAFETY: the global is null or this process's own entry, whose state it alone writes.
+    unsafe { pg_sys::MyWalSnd.as_ref() }
+        .is_some_and(|sender| sender.state != pg_sys::WalSndState::WALSNDSTATE_STOPPING)
 }
 
 /// Lets a streaming walsender look after its client: read its replies, send keepalives, and end if

@@ -3,6 +3,8 @@
  */
 #include "postgres.h"
 
+#include <signal.h>
+
 /* libpq.h would need these libraries' headers, and nothing that is checked here depends on them. */
 #undef ENABLE_GSS
 #undef USE_OPENSSL
@@ -22,6 +24,7 @@
 #include "storage/lwlock.h"
 #include "storage/spin.h"
 #include "storage/standbydefs.h"
+#include "tcop/tcopprot.h"
 #include "utils/fmgrtab.h"
 #include "utils/timeout.h"
 
@@ -70,6 +73,24 @@ slotguard_wake_after(int milliseconds)
 		timeout = RegisterTimeout(USER_TIMEOUT, do_nothing);
 	}
 	enable_timeout_after(timeout, milliseconds);
+}
+
+/*
+ * Runs in the SIGALRM handler. The FATAL must not go to the client, or the process would wait for a
+ * client that does not read.
+ */
+static void
+hang_up(void)
+{
+	whereToSendOutput = DestNone;
+	kill(MyProcPid, SIGTERM);
+}
+
+/* Ends this process, which must have a client, after a while. */
+void
+slotguard_hang_up_after(int milliseconds)
+{
+	enable_timeout_after(RegisterTimeout(USER_TIMEOUT, hang_up), milliseconds);
 }
 
 /* The start of the checkpoint record that pg_control names. */

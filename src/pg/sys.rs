@@ -107,6 +107,7 @@ unsafe extern "C-unwind" {
     pub safe fn slotguard_slot_allocation_lock() -> *mut pg_sys::LWLock;
     pub safe fn slotguard_slot_control_lock() -> *mut pg_sys::LWLock;
     pub fn slotguard_wake_after(milliseconds: c_int);
+    pub fn slotguard_hang_up_after(milliseconds: c_int);
     pub fn slotguard_last_checkpoint() -> u64;
     pub fn slotguard_set_report(
         code: c_int,

@@ -25,7 +25,7 @@ use super::node::{NODE, catch, sources};
 use super::shared::{line, memory};
 
 /// Whatever name the standby's own connection has, this one must not be taken for it.
-const APPLICATION_NAME: &str = "slotguard_backfill";
+pub const APPLICATION_NAME: &str = "slotguard_backfill";
 
 /// The server removes files of this prefix when it starts after a crash.
 fn draft_path() -> PathBuf {

@@ -20,6 +20,7 @@ use slotguard_pg::server;
 static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
 static FAILOVER_WINDOW: GucSetting<i32> = GucSetting::<i32>::new(120_000);
+static SHUTDOWN_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(5000);
 static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
 static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
@@ -102,6 +103,15 @@ pub fn define() {
         &FAILOVER_WINDOW,
         SHORTEST_WINDOW.as_millis() as i32..=LONGEST_WINDOW.as_millis() as i32,
     );
+    guc::define_milliseconds(
+        label(
+            c"slotguard.shutdown_timeout",
+            c"Sets how long the consumer of a guarded slot may hold up a shutdown.",
+            c"Its connection is then closed, and its slot keeps what it has not confirmed. -1 leaves it to the server, which can wait for ever.",
+        ),
+        &SHUTDOWN_TIMEOUT,
+        -1..=i32::MAX,
+    );
     guc::define_choice(
         label(
             c"slotguard.on_divergence",
@@ -171,6 +181,10 @@ pub fn barrier_timeout() -> Option<Duration> {
 
 pub fn failover_window() -> Duration {
     Duration::from_millis(FAILOVER_WINDOW.get() as u64)
+}
+
+pub fn shutdown_timeout() -> Option<Duration> {
+    u64::try_from(SHUTDOWN_TIMEOUT.get()).ok().map(Duration::from_millis)
 }
 
 pub fn refuses_divergence() -> bool {

@@ -43,6 +43,8 @@ pub struct Memory {
     /// Encoded `StatusRows`: see `world::Published`.
     pub status: Locked<u8>,
     pub held: Locked<u8>,
+    /// Once the worker has exited in a shutdown: the newest entry of each slot. See `shutdown`.
+    pub newest_entries: Locked<u8>,
     /// The held slots that the worker is to give up.
     pub abandoned: Locked<Option<Name>>,
     pub fetch: Locked<FetchOrder>,
@@ -81,6 +83,7 @@ impl Memory {
             walreceiver: arena.doorbell(),
             status: arena.locked(list_size),
             held: arena.locked(list_size),
+            newest_entries: arena.locked((slots::limit() + 16) * BYTES_PER_ROW),
             abandoned: arena.locked(16),
             fetch: arena.locked(1),
             last_error: arena.locked(1),

@@ -11,6 +11,7 @@ use super::consumer::standbys::SynchronousWatch;
 use super::lease::worker::{LeaseDuties, watch_for_promotion};
 use super::node::{NODE, catch};
 use super::shared::memory;
+use super::shutdown;
 
 pub fn run() -> ! {
     process::at_exit(|| {
@@ -34,11 +35,14 @@ pub fn run() -> ! {
         });
         process::sleep(sleep.inspect_err(|fault| NODE.report(fault)).unwrap_or(TICK));
     }
+    let is_for_good = server::is_stopping();
     let finished = catch(|| {
-        worker.finish(NODE);
+        if let Some(newest) = worker.finish(NODE).filter(|_| is_for_good) {
+            shutdown::hand_over(&newest);
+        }
         Ok(())
     });
     finished.unwrap_or_else(|fault| NODE.report(&fault));
     drop(worker);
-    process::exit(!server::is_stopping())
+    process::exit(!is_for_good)
 }

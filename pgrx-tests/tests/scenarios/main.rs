@@ -45,6 +45,7 @@ mod recovery_ends;
 mod safeguards;
 mod server_programs;
 mod server_sync;
+mod shutdown;
 mod stale;
 mod standby_reports;
 mod standby_slots;

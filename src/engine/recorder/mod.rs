@@ -478,6 +478,21 @@ impl Recorder {
         }
     }
 
+    /// A record that repeats each slot's newest entry, and so would change nothing on a standby.
+    pub fn newest_entries(&self, world: &dyn World) -> Option<Record> {
+        Some(Record {
+            horizon: self.logged.horizon(),
+            timeline: world.timeline(),
+            at: world.time_of_day(),
+            protection: self.whole?.1,
+            whole: false,
+            slots: self.logged.entries().collect(),
+            dropped: Vec::new(),
+            snapshots: Vec::new(),
+            membership: None,
+        })
+    }
+
     /// The end and the time of the slot's newest record.
     pub fn recorded(&self, name: &Name) -> Option<(Lsn, slotguard_model::Timestamp)> {
         self.logged.get(name).map(|logged| (logged.lsn, logged.at))

@@ -16,6 +16,7 @@ use super::stream::{self, STREAM, Stream};
 use super::{commands, positions, senders};
 use crate::server::lease;
 use crate::server::node::NODE;
+use crate::server::shutdown;
 
 thread_local! {
     /// The next row answers IDENTIFY_SYSTEM.
@@ -24,6 +25,7 @@ thread_local! {
 
 /// Runs on every turn of a walsender's loop, right after it has read its client's replies.
 pub fn on_turn() {
+    shutdown::on_turn();
     match STREAM.get() {
         Stream::Physical(published) => {
             let progress = client::progress();
@@ -112,6 +114,7 @@ fn start_stream() {
     positions::note_admitted(&local);
     positions::begin_stream();
     senders::use_logical_slot(&local.slot);
+    shutdown::on_logical_stream();
     STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
     if is_protected {

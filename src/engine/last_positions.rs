@@ -1,0 +1,45 @@
+//! Logs what consumers confirm during a shutdown, so that a clean switchover repeats nothing.
+//!
+//! The server stops the worker first, and lets the logical walsenders drain after that. So the worker leaves its
+//! newest entries behind, and each walsender logs the newer positions as it exits.
+//!
+//! Its part of the safety argument: an entry is logged again with nothing changed but its confirmed position, which
+//! the consumer has confirmed. Its restart point, snapshot and horizon stay, and the pin still holds that horizon,
+//! as only the worker raises the pin.
+
+use std::collections::BTreeMap;
+
+use slotguard_model::record::{Entry, Record};
+
+use crate::world::{Fault, World};
+use crate::{recorder, slots};
+
+/// Logs each slot that has been confirmed beyond its entry in `newest`, and updates that entry.
+///
+/// `newest` comes from `Worker::finish`, and no worker may have run since. Callers must take turns, or an older
+/// position could follow a newer one in the WAL.
+pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
+    let own = newest.slots.iter_mut().filter(|entry| entry.held.is_none() && entry.state.is_usable());
+    let mut entries: BTreeMap<_, _> = own.map(|entry| (entry.state.name, entry)).collect();
+    let digest = |entry: &Entry| Entry::digest(entry.id, &entry.state, entry.fork);
+    let (frozen, mut moved) = (world.freeze_slots(), Vec::new());
+    for slot in world.slots() {
+        let has_moved = |entry: &&mut Entry| entry.state.confirmed < slot.state.confirmed;
+        let Some(entry) = entries.remove(&slot.name()).filter(has_moved) else { continue };
+        // The position means something else in a slot that was made again, or whose two_phase has changed.
+        if digest(&recorder::entry(world, &slots::with_tag(world, slot), false)) == digest(entry) {
+            entry.state.confirmed = slot.state.confirmed;
+            moved.push((*entry, slot));
+        }
+    }
+    drop(frozen);
+    if moved.is_empty() {
+        return Ok(());
+    }
+    // Before 17 the shutdown checkpoint saves only dirty slots, and the next start does not replay this record.
+    moved.iter().for_each(|(_, slot)| world.mark_dirty(slot));
+    let slots = moved.into_iter().map(|(entry, _)| entry).collect();
+    let record = Record { at: world.time_of_day(), slots, ..newest.clone() };
+    let payload = record.encode().map_err(|why| Fault::new(format!("could not write a record: {why}")))?;
+    world.log_record(&payload).map(drop)
+}
