@@ -46,3 +46,14 @@ need_program() {
     done
     die "missing: $name; put it on the PATH${conda_package:+, or micromamba, mamba or conda to install it with}"
 }
+
+# Makes $scratch/venv with the system's Python, as the servers' user may be unable to read the caller's own.
+make_venv() {
+    local python
+    python=$(PATH=/usr/bin:$PATH command -v python3 || true)
+    if [[ -z $python ]] || ! "$python" -c 'import ensurepip' 2>/dev/null; then
+        apt_install python3 python3-venv
+        python=/usr/bin/python3
+    fi
+    "$python" -m venv "$scratch/venv"
+}

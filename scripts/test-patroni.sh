@@ -12,14 +12,8 @@ major=$(major_of "$pg_config")
 staged=$("$root/scripts/stage.sh" --features "" "$pg_config" "$scratch/server")
 need_program etcd etcd etcd-server
 
-# The system's Python, as the servers' user may be unable to read the caller's own.
-python=$(PATH=/usr/bin:$PATH command -v python3 || true)
-if [[ -z $python ]] || ! "$python" -c 'import ensurepip' 2>/dev/null; then
-    apt_install python3 python3-venv
-    python=/usr/bin/python3
-fi
+make_venv
 say "installing Patroni from PyPI in $scratch/venv"
-"$python" -m venv "$scratch/venv"
 "$scratch/venv/bin/pip" install --quiet --disable-pip-version-check --use-pep517 \
     "patroni[etcd3]${PATRONI_VERSION:->=4,<5}" 'psycopg[binary]'
 say "$("$scratch/venv/bin/patroni" --version), on $("$pg_config" --version)"

@@ -59,6 +59,8 @@ jobs:
       - if: matrix.major == 18
         run: make test-patroni
       - if: matrix.major == 18
+        run: make test-debezium
+      - if: matrix.major == 18
         run: make test-monitoring
       - if: matrix.major == 18
         run: scripts/lint-workflow.sh

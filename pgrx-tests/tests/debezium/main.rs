@@ -1,0 +1,260 @@
+//! `make test-debezium`: Debezium's PostgreSQL connector gets through a crash under load and a switchover, and takes
+//! its snapshots on either side of a failover. slotguard has its default settings.
+//!
+//! `DEBEZIUM_JAVA` names the program `java`, and `DEBEZIUM_CLASSPATH` has Debezium's jars and the compiled Connector.java.
+
+mod proxy;
+
+use std::time::Duration;
+use std::{env, fs};
+
+use slotguard_tests::{Cluster, Node, Program, Shutdown, Workload, wait_within};
+
+use crate::proxy::Proxy;
+
+/// A Java virtual machine starts slowly on a busy host.
+const LIMIT: Duration = Duration::from_secs(90);
+
+/// docs/consumers.md lists these.
+const SETTINGS: &str = "
+connector.class=io.debezium.connector.postgresql.PostgresConnector
+plugin.name=pgoutput
+slot.name=s
+publication.name=p
+errors.max.retries=-1
+retriable.restart.connector.wait.ms=500
+slot.max.retries=2
+slot.retry.delay.ms=500
+offset.flush.interval.ms=100
+status.update.interval.ms=200
+poll.interval.ms=20
+";
+
+/// A primary `a` with the keys 1 to 100, its standby `b`, and a proxy that leads to `a`.
+struct Rig<'a> {
+    cluster: &'a Cluster,
+    a: Node,
+    b: Node,
+    proxy: Proxy,
+}
+
+impl<'a> Rig<'a> {
+    fn new(cluster: &'a Cluster) -> Rig<'a> {
+        let a = cluster.primary("a");
+        let proxy = Proxy::start(cluster, &a);
+        a.sql(format!("create role {} login replication in role pg_read_all_data", proxy.role));
+        a.publish();
+        a.sql("insert into t select generate_series(1, 100)");
+        Rig { cluster, b: cluster.standby("b", &a), a, proxy }
+    }
+
+    fn create_slot(&self) {
+        self.a.create_slot_with("s", "pgoutput");
+        self.b.wait_ready("s");
+    }
+
+    /// Each connector goes on from the offsets of the one before.
+    fn connector(&self, snapshot_mode: &str) -> Connector {
+        let (port, role, folder) = (self.proxy.port, &self.proxy.role, self.cluster.folder().display());
+        let properties = format!(
+            "{SETTINGS}
+            name=test
+            topic.prefix=test
+            snapshot.mode={snapshot_mode}
+            database.hostname=127.0.0.1
+            database.port={port}
+            database.user={role}
+            database.dbname=postgres
+            database.sslmode=disable
+            offset.storage=org.apache.kafka.connect.storage.FileOffsetBackingStore
+            offset.storage.file.filename={folder}/offsets"
+        );
+        let [java, classpath] =
+            ["DEBEZIUM_JAVA", "DEBEZIUM_CLASSPATH"].map(|name| env::var(name).expect(name));
+        let mut java = self.cluster.command(&java);
+        java.args([
+            "-Xmx256m",
+            "-XX:TieredStopAtLevel=1",
+            "-XX:+UseSerialGC",
+            "-cp",
+            &classpath,
+            "Connector",
+        ]);
+        Connector(self.cluster.spawn(java.arg(self.cluster.write_file("connector.properties", &properties))))
+    }
+
+    fn promote(&self) {
+        self.b.promote();
+        self.proxy.lead_to(&self.b);
+        self.b.write(101..=110);
+    }
+
+    /// Waits until the connector has stored the offset of all that it has delivered. It does so only
+    /// when a later event comes.
+    #[track_caller]
+    fn wait_offset_stored(&self, connector: &mut Connector) {
+        let end = self.a.flush_wal();
+        wait_within(LIMIT, "its offset is stored", || {
+            connector.catch_up(&self.a);
+            self.a.confirmed_flush("s") > end
+        });
+    }
+}
+
+/// Dropping it kills it.
+struct Connector(Program);
+
+impl Connector {
+    /// The keys that snapshots have read ("r"), or that the stream has created ("c"). Markers are among them.
+    fn events(&self, operation: &str) -> Vec<i64> {
+        let output = self.0.stdout();
+        let lines = output.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
+        lines.filter_map(|line| line.strip_prefix(operation)?.strip_prefix(' ')?.parse().ok()).collect()
+    }
+
+    fn keys(&self) -> Vec<i64> {
+        [self.events("r"), self.events("c")].concat().into_iter().filter(|&key| key >= 0).collect()
+    }
+
+    #[track_caller]
+    fn wait(&mut self, what: &str, condition: impl Fn(&Connector) -> bool) {
+        wait_within(LIMIT, what, || {
+            assert_eq!(self.0.exit_status(), None, "{}{}", self.0.stdout(), self.0.stderr());
+            condition(self)
+        });
+    }
+
+    #[track_caller]
+    fn wait_snapshot(&mut self, last_key: i64) {
+        self.wait("the snapshot is taken", |connector| connector.events("r").contains(&last_key));
+    }
+
+    /// Waits until the stream has delivered every commit so far. Any snapshot must have begun.
+    #[track_caller]
+    fn catch_up(&mut self, primary: &Node) {
+        let marker = primary.write_marker();
+        self.wait("the stream has caught up", |connector| connector.events("c").contains(&marker));
+    }
+}
+
+#[test]
+fn a_running_connector_gets_through_a_crash_under_load() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    let mut connector = rig.connector("initial");
+    connector.wait_snapshot(100);
+    rig.b.wait_ready("s");
+    let load = rig.a.start_load(Workload::default());
+    connector.wait("rows stream", |connector| connector.events("c").len() > 500);
+
+    rig.a.kill();
+    load.stop();
+    rig.promote();
+
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_complete();
+    assert_eq!(connector.events("r").len(), 100);
+}
+
+#[test]
+fn a_running_connector_gets_through_a_switchover_with_no_repeats() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    let mut connector = rig.connector("initial");
+    connector.wait_snapshot(100);
+    rig.b.wait_ready("s");
+    rig.a.write(201..=220);
+    connector.catch_up(&rig.a);
+
+    rig.a.stop(Shutdown::Fast);
+    rig.promote();
+
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_exact();
+}
+
+#[test]
+fn the_first_snapshot_is_taken_after_a_failover() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    rig.create_slot();
+    rig.a.kill();
+    rig.promote();
+
+    let mut connector = rig.connector("initial");
+
+    connector.wait_snapshot(110);
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_exact();
+}
+
+#[test]
+fn a_first_snapshot_that_a_failover_breaks_off_is_taken_again() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    rig.create_slot();
+    let mut holder = rig.a.connect();
+    holder.sql("begin; lock table t");
+    let mut connector = rig.connector("initial");
+    connector
+        .wait("the snapshot begins", |_| rig.a.get("select count(*) > 0 from pg_locks where not granted"));
+
+    rig.a.kill();
+    rig.promote();
+
+    connector.wait_snapshot(100);
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_exact();
+}
+
+#[test]
+fn a_snapshot_is_repeated_before_and_after_a_failover() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    for _ in 0..2 {
+        let mut connector = rig.connector("always");
+        connector.wait_snapshot(100);
+        rig.wait_offset_stored(&mut connector);
+        drop(connector);
+        rig.a.wait_released("s");
+    }
+    rig.b.wait_ready("s");
+    rig.a.kill();
+    rig.promote();
+
+    let mut connector = rig.connector("always");
+
+    connector.wait_snapshot(110);
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_exact();
+}
+
+#[test]
+fn a_connector_that_is_ahead_of_the_failover_is_refused_until_it_takes_a_new_snapshot() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    rig.a.reload(&[("slotguard.barrier", "")]);
+    let mut connector = rig.connector("initial");
+    connector.wait_snapshot(100);
+    rig.b.wait_ready("s");
+    rig.b.stop(Shutdown::Fast);
+    rig.a.write(201..=220);
+    rig.wait_offset_stored(&mut connector);
+    rig.a.kill();
+    rig.b.start();
+    rig.promote();
+
+    wait_within(LIMIT, "the connector tells of the refusal", || {
+        (connector.0.stdout() + &connector.0.stderr()).contains("is ahead of the failover")
+    });
+    assert!(rig.b.get::<bool>("select refused_at is not null from slotguard.status"));
+    assert!(!connector.keys().contains(&101));
+    drop(connector);
+    fs::remove_file(cluster.folder().join("offsets")).unwrap();
+    rig.b.wait_released("s");
+    let mut connector = rig.connector("initial");
+
+    connector.wait_snapshot(110);
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_exact();
+}
