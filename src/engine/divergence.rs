@@ -68,6 +68,11 @@ pub fn check(
     // This is how people say "as far as possible".
     let is_no_position = claim == Claim::Advance && position == Lsn::MAX;
     let Some(fork) = tested_fork(world, local).filter(|_| !is_no_position) else { return Ok(None) };
+    // The consumer has confirmed while nobody was watching, with slotguard switched off or not loaded.
+    if slots::open_fork(world, local).is_none() && fork.is_passed(local.state().confirmed) {
+        warn_if_failed(world, forget_fork(world, &local.slot));
+        return Ok(None);
+    }
     let outcome = is_admitted(world, &local.slot, fork, role, claim, position).and_then(|is_admitted| {
         if is_admitted { Ok(None) } else { refuse(world, &local.slot, fork, claim, position) }
     });
@@ -101,7 +106,7 @@ pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
         if tag.is_recorded() {
             tags::mark_recorded(world, tag, slot);
         }
-        tag.unconfirmed = tag.fork.take_if(|_| is_consumer).or(tag.unconfirmed);
+        tag.unconfirmed = tag.fork.take_if(|_| is_consumer).or(tag.unconfirmed).filter(|_| world.enabled());
     });
     warn_if_failed(world, written);
 }
