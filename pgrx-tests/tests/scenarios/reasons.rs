@@ -19,7 +19,9 @@ fn wait_explained(node: &Node, reason: &str, detail: &str, hint: &str) {
     assert!(status.hint.as_ref().unwrap().contains(hint), "{status:?}");
     assert!(!node.get::<bool>("select slotguard.failover_ready()"));
     if reason != "worker_down" {
-        node.wait_for_log(&format!("WARNING:  slotguard: slot \"s\" is not ready for failover: {reason}"));
+        // Every restart of the primary makes the records stale for a moment.
+        let level = if reason == "stale" { "LOG" } else { "WARNING" };
+        node.wait_for_log(&format!("{level}:  slotguard: slot \"s\" is not ready for failover: {reason}"));
     }
 }
 

@@ -66,7 +66,7 @@ fn the_workers_memory_does_not_grow_with_its_passes() {
     passes(500);
     let before = a.worker().private_memory();
 
-    passes(10_000);
+    (0..20).for_each(|_| drop(passes(500)));
 
     let after = a.worker().private_memory();
     assert!(after < before + 100, "from {before} kB to {after} kB");

@@ -24,8 +24,10 @@ fn a_sibling_stays_ready_when_it_is_pointed_at_the_new_primary() {
     // It gives up its lease first, or b would hold its consumers until c follows.
     c.reload(&[("slotguard.barrier", "")]);
     a.wait_for_log("standby \"c\" is no longer a member");
-    c.reload(&[("primary_conninfo", ""), ("slotguard.barrier", "auto")]);
+    c.reload(&[("primary_conninfo", "")]);
     wait_until("c has stopped streaming", || c.backends("walreceiver").is_empty());
+    c.reload(&[("slotguard.barrier", "auto")]);
+    sync(&b, &a);
 
     b.take_over_from(&a);
     let second = move_on(&b, "s");
@@ -159,6 +161,8 @@ fn a_restore_to_any_target_has_the_slots_as_they_were_then() {
     a.write(4..=6);
     a.churn_catalog();
     let second_lsn = restore_point(&a, "second").to_string();
+    // Recovery to a position takes in the record that begins there.
+    a.running_xacts();
 
     a.drop_slot("s");
     move_on(&a, "late");

@@ -300,7 +300,8 @@ impl TimeoutWatch {
             return;
         }
         let (at, mark) = *self.0.get_or_insert_with(|| (Instant::now(), wal::end()));
-        if settings::barrier_timeout().is_none()
+        // A consumer may have read a new setting before the worker has.
+        if (settings::barrier_timeout().is_none() && at.elapsed() >= REPORT_AFTER)
             || standbys::tally().is_none_or(|tally| tally.position >= mark)
         {
             barrier.timed_out_at.take();
