@@ -62,7 +62,7 @@ RETURNS TABLE (
     barrier_waits bigint, barrier_wait_ms double precision, barrier_stalled_since timestamptz,
     barrier_timeouts bigint, barrier_timed_out_since timestamptz,
     errors bigint, last_error text, last_error_at timestamptz,
-    covered_until timestamptz, in_doubt_since timestamptz)
+    covered_until timestamptz, in_doubt_since timestamptz, confirmations_held_since timestamptz)
 ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'stats_wrapper';
 COMMENT ON FUNCTION slotguard._stats IS 'serves the view slotguard.stats';
 

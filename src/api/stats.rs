@@ -12,6 +12,7 @@ use crate::server::error::OrRaise;
 use crate::server::lease::state as lease;
 use crate::server::node::NODE;
 use crate::server::shared::memory;
+use crate::server::subscriber::quorum;
 
 #[allow(clippy::type_complexity)]
 #[pg_extern(sql = false)]
@@ -37,6 +38,7 @@ fn stats() -> TableIterator<
         name!(last_error_at, Option<i64>),
         name!(covered_until, Option<i64>),
         name!(in_doubt_since, Option<i64>),
+        name!(confirmations_held_since, Option<i64>),
     ),
 > {
     may_read().or_raise();
@@ -68,5 +70,6 @@ fn stats() -> TableIterator<
         failure.map(|_| failed_at.0),
         lease::covered_until().map(|until| until.0),
         lease::doubt().map(|doubt| doubt.since().0),
+        quorum::held_since().map(|since| since.0),
     ))
 }

@@ -12,6 +12,7 @@
 //! | `takeover` | the worker, once recovery is over | makes each slot this primary's own, or holds it |
 //! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
 //! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
+//! | [`confirmations`] | a subscription's workers | confirms to the publisher only what the quorum has |
 //! | [`lease`] | walsenders, walreceivers, consumers | tells a promoted standby whether it has all that consumers have seen |
 //!
 //! [`worker`] picks the role, and [`ask`] is how other processes get its attention.
@@ -20,6 +21,7 @@ mod anchor;
 mod announce;
 pub mod ask;
 mod backfill;
+pub mod confirmations;
 mod copies;
 pub mod files;
 mod follower;

@@ -1,4 +1,4 @@
-//! Compiles macros.c, and checks declared.rs against the headers of the server that we build for.
+//! Compiles the C files, and checks declared.rs against the headers of the server that we build for.
 //! A struct or a constant that differs there fails the build, where it would corrupt memory at run time.
 
 use std::path::PathBuf;
@@ -44,7 +44,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let extra = env::var("BINDGEN_EXTRA_CLANG_ARGS").unwrap_or_default();
     let flags = format!("{} {extra}", server.cppflags()?.display());
     cc::Build::new()
-        .file("macros.c")
+        .files(["macros.c", "subscription.c"])
         .include(server.includedir_server()?)
         .include(out)
         .includes(flags.split_whitespace().filter_map(|flag| flag.strip_prefix("-I")))
@@ -52,6 +52,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .warnings(false)
         .compile("slotguard_macros");
     println!("cargo::rerun-if-changed=macros.c");
+    println!("cargo::rerun-if-changed=subscription.c");
     println!("cargo::rerun-if-env-changed=PGRX_PG_CONFIG_PATH");
     Ok(())
 }

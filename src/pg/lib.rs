@@ -20,6 +20,7 @@ pub mod reader;
 pub mod server;
 pub mod shmem;
 pub mod slots;
+pub mod subscription;
 mod sys;
 pub mod upstream;
 mod visibility;

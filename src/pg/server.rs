@@ -78,6 +78,12 @@ pub fn format_time(time: Timestamp) -> String {
     unsafe { sys::string(pg_sys::timestamptz_to_str(time.0)) }
 }
 
+/// The xid that the next transaction gets.
+pub fn next_xid() -> Xid {
+    // SAFETY: takes the lock that it needs.
+    Xid(unsafe { pg_sys::ReadNextFullTransactionId() }.value as u32)
+}
+
 pub fn system_id() -> u64 {
     // SAFETY: reads the control file's copy in shared memory.
     unsafe { pg_sys::GetSystemIdentifier() }

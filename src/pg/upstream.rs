@@ -19,6 +19,7 @@ macro_rules! walrcv {
         sys::guarded(|| function($($argument),*))
     }};
 }
+pub(crate) use walrcv;
 
 pub struct Connection(*mut pg_sys::WalReceiverConn);
 

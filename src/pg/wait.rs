@@ -89,6 +89,25 @@ pub fn pause(
     }
 }
 
+/// Has the next broadcast of `signal` set this process's latch. It is for a process that sleeps in a loop of the
+/// server's. Any other wait for a condition variable cancels it, and so does an abort.
+pub fn listen(signal: &Signal) {
+    // SAFETY: an initialized condition variable, and this process's own latch.
+    unsafe {
+        // As in `pause`, 15 must not pass the last wake-up on. Its way back on the list resets the latch.
+        #[cfg(feature = "pg15")]
+        {
+            let was_set = (&raw const (*pg_sys::MyLatch).is_set).read_volatile() != 0;
+            pg_sys::ConditionVariableTimedSleep(signal.variable(), 0, Awaited::Standbys.event());
+            if was_set {
+                pg_sys::SetLatch(pg_sys::MyLatch);
+            }
+        }
+        #[cfg(not(feature = "pg15"))]
+        pg_sys::ConditionVariablePrepareToSleep(signal.variable());
+    }
+}
+
 pub fn check_for_interrupts() {
     pgrx::check_for_interrupts!();
 }

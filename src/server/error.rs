@@ -50,6 +50,13 @@ pub enum Error {
     /// The gate has turned a consumer away.
     Refused(Refusal),
     InDoubt(Doubt),
+    SubscriptionInDoubt {
+        subscription: String,
+        doubt: Doubt,
+    },
+    FailoverNotJudged {
+        subscription: String,
+    },
     ShuttingDown,
     Fault(Fault),
 }
@@ -140,6 +147,14 @@ impl Error {
             Error::InDoubt(doubt) => wrong_state("slotguard is in doubt: this node may lack transactions that consumers have received")
                 .detail(explain_doubt(&doubt))
                 .hint("Find out whether anything was lost, and mend each consumer if so. Then have a superuser run SELECT slotguard.accept_failover()."),
+            Error::SubscriptionInDoubt { subscription, doubt } => {
+                wrong_state(format!("slotguard is in doubt: this node may lack transactions that subscription \"{subscription}\" has confirmed"))
+                    .detail(format!("Its publisher would not send them again. {}", explain_doubt(&doubt)))
+                    .hint("Compare the tables with the publisher's, and copy them again if rows are missing. Then have a superuser run SELECT slotguard.accept_failover(). On a clone, disable the subscription and set its slot_name to NONE instead.")
+            }
+            Error::FailoverNotJudged { subscription } => wrong_state(format!("subscription \"{subscription}\" cannot start yet"))
+                .detail("Recovery has ended, and slotguard's worker has yet to find out whether the failover was covered.")
+                .hint("The server tries again. If this lasts, run slotguard.check(), or set slotguard.enabled = off to start the subscription as it is."),
             Error::ShuttingDown => Message::coded(ERRCODE_ADMIN_SHUTDOWN, "terminating connection because the server is shutting down")
                 .detail("The consumer was waiting for slotguard.barrier. It has lost nothing."),
             Error::Fault(fault) => Message::coded(ERRCODE_IO_ERROR, fault.to_string())

@@ -5,7 +5,7 @@ use std::path::Path;
 use slotguard_engine::{ask, replay};
 use slotguard_model::Xid;
 use slotguard_pg::hooks::{
-    command_error, decode, functions, memory, receiver_stream, redo, sql, walreceiver, wire,
+    apply, command_error, decode, functions, memory, receiver_stream, redo, sql, walreceiver, wire,
 };
 use slotguard_pg::process::{self, Workers};
 use slotguard_pg::server::Preloading;
@@ -13,7 +13,7 @@ use slotguard_pg::server::Preloading;
 use super::consumer::{commands, session, stream, subscription, walsender};
 use super::node::NODE;
 use super::shared::Memory;
-use super::{fetcher, lease, worker};
+use super::{fetcher, lease, subscriber, worker};
 
 /// Single-user mode has no worker and no consumers. But Patroni has it run crash recovery, and what replay notes
 /// there is needed at the next start.
@@ -32,7 +32,7 @@ pub fn install(mode: Preloading) {
         },
         after_database_record: || ask::nudge(NODE),
         on_end: || {
-            lease::worker::note_promotion_request();
+            lease::worker::note_end_of_redo();
             replay::on_end(NODE);
         },
     });
@@ -65,6 +65,12 @@ pub fn install(mode: Preloading) {
     });
     walreceiver::install(walreceiver::Hooks {
         catalog_xmin: |sent| if sent == Xid::NONE { sent } else { replay::feedback_horizon(NODE) },
+    });
+    apply::install(apply::Hooks {
+        before_start: subscriber::stream::before_start,
+        on_status: subscriber::stream::on_status,
+        on_idle: subscriber::stream::on_idle,
+        on_table_finished: subscriber::tablesync::on_table_finished,
     });
     process::register_worker(Workers { worker: worker::run, fetcher: fetcher::run });
 }

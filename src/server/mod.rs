@@ -10,4 +10,5 @@ pub mod node;
 pub mod plugins;
 pub mod settings;
 pub mod shared;
+pub mod subscriber;
 mod worker;

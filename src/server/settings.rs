@@ -20,6 +20,7 @@ use slotguard_pg::server;
 static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
 static FAILOVER_WINDOW: GucSetting<i32> = GucSetting::<i32>::new(120_000);
+static BARRIER_SUBSCRIPTIONS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
 static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
@@ -102,6 +103,14 @@ pub fn define() {
         &FAILOVER_WINDOW,
         SHORTEST_WINDOW.as_millis() as i32..=LONGEST_WINDOW.as_millis() as i32,
     );
+    guc::define_bool(
+        label(
+            c"slotguard.barrier_subscriptions",
+            c"Makes the barrier also hold what this node's subscriptions confirm to their publishers.",
+            c"When off, a failover of this node can lose rows that a publisher will not send again.",
+        ),
+        &BARRIER_SUBSCRIPTIONS,
+    );
     guc::define_choice(
         label(
             c"slotguard.on_divergence",
@@ -171,6 +180,10 @@ pub fn barrier_timeout() -> Option<Duration> {
 
 pub fn failover_window() -> Duration {
     Duration::from_millis(FAILOVER_WINDOW.get() as u64)
+}
+
+pub fn barrier_subscriptions() -> bool {
+    BARRIER_SUBSCRIPTIONS.get()
 }
 
 pub fn refuses_divergence() -> bool {

@@ -1,7 +1,7 @@
 //! The layout of slotguard's shared memory. It is all lost at a restart, and nothing here needs to last.
 
 use std::cell::Cell;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use arrayvec::ArrayString;
 use slotguard_engine::lease::primary::Members;
@@ -13,7 +13,7 @@ use slotguard_model::quorum::Peer;
 use slotguard_model::{Lsn, Name, Timeline, Timestamp};
 use slotguard_pg::lock::Lock;
 use slotguard_pg::shmem::{Arena, Doorbell, Locked, Plain, Signal};
-use slotguard_pg::{server, slots};
+use slotguard_pg::{server, slots, subscription};
 use zerocopy::FromBytes;
 
 /// Each of the worker's lists has this much room for each of this node's slots, and for 1,024 more: the records can
@@ -45,6 +45,8 @@ pub struct Memory {
     pub held: Locked<u8>,
     /// The held slots that the worker is to give up.
     pub abandoned: Locked<Option<Name>>,
+    /// The pid of each subscription's worker that holds a confirmation, and since when it has held its oldest.
+    pub confirmations: Locked<Option<(i32, Timestamp)>>,
     pub fetch: Locked<FetchOrder>,
     pub last_error: Locked<(Timestamp, Line)>,
 }
@@ -82,6 +84,7 @@ impl Memory {
             status: arena.locked(list_size),
             held: arena.locked(list_size),
             abandoned: arena.locked(16),
+            confirmations: arena.locked(subscription::worker_limit()),
             fetch: arena.locked(1),
             last_error: arena.locked(1),
         }
@@ -115,6 +118,8 @@ pub struct Counters {
     pub errors: AtomicU64,
     /// How often the report for the primary has changed.
     pub reports: AtomicU64,
+    /// The first xid that was free when redo ended. Zero until then.
+    pub xid_after_redo: AtomicU32,
 }
 
 /// A line of text in shared memory.

@@ -20,7 +20,7 @@
 use std::time::Duration;
 
 use slotguard_model::lease::{DirectoryId, Doubt, LeaseFile, Membership, Mode, NodeId, Role};
-use slotguard_model::{Lsn, Moment, Timeline, Timestamp};
+use slotguard_model::{Lsn, Moment, Timeline, Timestamp, Xid};
 
 use super::Context;
 use super::standby::Lease;
@@ -78,6 +78,8 @@ pub struct Evidence<'a> {
     pub recorded_on: Option<Timeline>,
     /// Where recovery ended.
     pub recovery_end: Lsn,
+    /// The first xid that was free then, or a later one.
+    pub first_xid: Xid,
     /// The time of day at the context's `now`.
     pub clock: Timestamp,
 }
@@ -132,6 +134,7 @@ pub fn judge(evidence: Evidence<'_>, cx: Context<'_>) -> (Verdict, Membership) {
             promoted_at: time_of(requested),
             lease_ended_at: evidence.lease.until.map(time_of),
             fork: evidence.recovery_end,
+            first_xid: evidence.first_xid,
             earlier: membership.doubt.map(|earlier| earlier.since()),
         });
     }

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, de};
 
-use crate::{Lsn, Name, Timeline, Timestamp};
+use crate::{Lsn, Name, Timeline, Timestamp, Xid};
 
 /// The most members that a primary has. A further standby gets no lease, and is told why.
 pub const MEMBER_LIMIT: usize = 64;
@@ -68,6 +68,8 @@ pub struct Doubt {
     pub lease_ended_at: Option<Timestamp>,
     /// The end of the WAL that the node had when it became a primary.
     pub fork: Lsn,
+    /// Every transaction from before the fork precedes this one.
+    pub first_xid: Xid,
     /// `promoted_at` of the first such failover, if there was an earlier one that nobody has accepted.
     pub earlier: Option<Timestamp>,
 }
@@ -131,7 +133,13 @@ mod tests {
 
     fn file(window: Duration, members: u64) -> LeaseFile {
         let members = (0..members).map(|id| Member { id: NodeId(id), name: "b".into() }).collect();
-        let doubt = Doubt { promoted_at: Timestamp(9), lease_ended_at: None, fork: Lsn(8), earlier: None };
+        let doubt = Doubt {
+            promoted_at: Timestamp(9),
+            lease_ended_at: None,
+            fork: Lsn(8),
+            first_xid: Xid(7),
+            earlier: None,
+        };
         LeaseFile {
             system_id: 7,
             role: Role::Primary { timeline: Timeline(2), directory: DirectoryId(3) },

@@ -5,6 +5,7 @@
 //! turns a panic into a server error. The chained call is made outside that guard, from a frame with nothing
 //! to drop, so that the server's own errors pass through untouched.
 
+pub mod apply;
 pub mod command_error;
 pub mod decode;
 pub mod functions;

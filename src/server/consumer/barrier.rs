@@ -68,6 +68,25 @@ fn listed(strict: bool) -> Lsn {
     standbys::tally().filter(|_| strict || !has_timed_out()).map_or(Lsn::MAX, |tally| tally.position)
 }
 
+/// Who keeps [`cleared`] below `lsn`, in words.
+pub fn shortfall(lsn: Lsn) -> String {
+    describe_wait(lsn, listed(false) < lsn)
+}
+
+fn describe_wait(lsn: Lsn, is_listed: bool) -> String {
+    match standbys::tally().filter(|_| is_listed) {
+        Some(tally) => standbys::shortfall(&tally, lsn),
+        None => lease::shortfall(lsn).unwrap_or_else(|| "its worker to read who the members are".into()),
+    }
+}
+
+/// Applies `slotguard.barrier_timeout` to something that has `waited` for `lsn` without a [`Wait`].
+pub fn time_out_after(waited: Duration, lsn: Lsn, held: impl FnOnce() -> String) {
+    if settings::barrier_timeout().is_some_and(|timeout| waited >= timeout) && listed(false) < lsn {
+        give_up(&held(), &shortfall(lsn));
+    }
+}
+
 /// Whether there is anybody to wait for, or a list that could name somebody.
 pub fn is_in_force() -> bool {
     standbys::tally().is_some() || lease::has_members()
@@ -112,10 +131,7 @@ impl<'a> Wait<'a> {
         self.has_slept_for_standbys = true;
         // barrier_timeout ends a wait for the list. It never ends one for a member, which has been promised.
         let is_listed = listed(strict) < lsn;
-        let describe = || match standbys::tally().filter(|_| is_listed) {
-            Some(tally) => standbys::shortfall(&tally, lsn),
-            None => lease::shortfall(lsn).unwrap_or_else(|| "its worker to read who the members are".into()),
-        };
+        let describe = || describe_wait(lsn, is_listed);
         self.sleep(Awaited::Standbys, is_listed, describe, || position() >= lsn);
         None
     }
@@ -190,7 +206,7 @@ impl<'a> Wait<'a> {
             self.waiting_for = describe();
         }
         if timed_out {
-            return self.give_up();
+            return give_up(&consumer(), &self.waiting_for);
         }
         if waited >= REPORT_AFTER {
             self.report(awaited);
@@ -259,17 +275,17 @@ impl<'a> Wait<'a> {
                 .warning();
         }
     }
+}
 
-    fn give_up(&self) {
-        let counters = memory().counters();
-        if counters.timed_out_at.set_if_none(server::now()) {
-            counters.barrier_timeouts.fetch_add(1, Relaxed);
-            NODE.wake_waiters();
-            Message::new("slotguard.barrier_timeout has passed, and consumers go on unprotected")
-                .detail(format!("The barrier was holding back {}, and waiting for {}.", consumer(), self.waiting_for))
-                .hint("A failover before the standbys have caught up can leave consumers with transactions that the new primary lacks.")
-                .warning();
-        }
+fn give_up(held: &str, waiting_for: &str) {
+    let counters = memory().counters();
+    if counters.timed_out_at.set_if_none(server::now()) {
+        counters.barrier_timeouts.fetch_add(1, Relaxed);
+        NODE.wake_waiters();
+        Message::new("slotguard.barrier_timeout has passed, and consumers go on unprotected")
+            .detail(format!("The barrier was holding back {held}, and waiting for {waiting_for}."))
+            .hint("A failover before the standbys have caught up can leave consumers with transactions that the new primary lacks.")
+            .warning();
     }
 }
 

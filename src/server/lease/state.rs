@@ -107,19 +107,26 @@ pub fn doubt() -> Option<Doubt> {
     read_members(Members::doubt).flatten()
 }
 
-/// This process is about to read, move or create the guarded slot `name`, on a primary.
-pub fn check_doubt(name: Name) -> Result<(), Error> {
+/// Whether [`doubt`] can be trusted. After a failover it cannot until the worker has opened the table.
+pub fn knows_of_doubt() -> bool {
     let is_plain_restart = || match file::at_start().file {
         Ok(Some(LeaseFile { role: Role::Primary { timeline, .. }, membership, .. })) => {
             timeline == wal::timeline() && membership.is_none_or(|membership| membership.doubt.is_none())
         }
         other => other == Ok(None),
     };
-    match read_members(Members::doubt) {
-        Some(Some(doubt)) if settings::refuses_divergence() => return Err(Error::InDoubt(doubt)),
-        Some(Some(doubt)) => Error::InDoubt(doubt).message().warning(),
-        None if !is_plain_restart() => return Err(Refusal::NotTakenOver(name).into()),
-        Some(None) | None => {}
+    read_members(|_| ()).is_some() || is_plain_restart()
+}
+
+/// This process is about to read, move or create the guarded slot `name`, on a primary.
+pub fn check_doubt(name: Name) -> Result<(), Error> {
+    if !knows_of_doubt() {
+        return Err(Refusal::NotTakenOver(name).into());
+    }
+    match doubt() {
+        Some(doubt) if settings::refuses_divergence() => return Err(Error::InDoubt(doubt)),
+        Some(doubt) => Error::InDoubt(doubt).message().warning(),
+        None => {}
     }
     Ok(())
 }

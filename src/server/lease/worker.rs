@@ -13,7 +13,7 @@ use slotguard_model::barrier::Barrier;
 use slotguard_model::lease::readiness::Report;
 use slotguard_model::lease::{Membership, Mode};
 use slotguard_model::replayed::ReplayedSlots;
-use slotguard_model::{Lsn, Moment};
+use slotguard_model::{Lsn, Moment, Xid};
 use slotguard_pg::log::Message;
 use slotguard_pg::{server, wal};
 
@@ -33,8 +33,14 @@ fn current_settings() -> Settings {
 }
 
 /// This standby is to become a primary. Only the first call counts.
-pub fn note_promotion_request() {
+fn note_promotion_request() {
     with_lease(|lease, cx| lease.note_promotion_request(cx.now));
+}
+
+/// Runs in the startup process, before any session can take an xid.
+pub fn note_end_of_redo() {
+    note_promotion_request();
+    memory().counters().xid_after_redo.store(server::next_xid().0, SeqCst);
 }
 
 /// Called on each of the worker's passes: the server keeps no note of when it was asked, and with a
@@ -69,6 +75,9 @@ impl Duties for LeaseDuties {
         let (history, lease) = (NODE.history(), with_lease(|lease, _| *lease));
         let end_of = &|timeline| history.fork_from(timeline).map(|fork| fork.lsn);
         let (replayed, recorded_on) = (records.membership(), records.newest().map(|newest| newest.timeline));
+        // With nothing to redo there is no note. A later xid only makes more subscriptions count as old.
+        let first_xid =
+            Xid(memory().counters().xid_after_redo.load(SeqCst)).get().unwrap_or_else(server::next_xid);
         self.failover = with_members(|members, cx| {
             // An earlier worker may have done this.
             members.settings().is_none().then(|| {
@@ -83,6 +92,7 @@ impl Duties for LeaseDuties {
                     end_of,
                     recorded_on,
                     recovery_end,
+                    first_xid,
                     clock,
                 };
                 let (verdict, membership) = promotion::judge(evidence, cx);

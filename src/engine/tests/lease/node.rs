@@ -143,6 +143,7 @@ impl Node {
             end_of: &end_of,
             recorded_on: last.map(|(_, timeline)| *timeline),
             recovery_end: self.wal_end(),
+            first_xid: slotguard_model::Xid::NONE,
             clock: Timestamp(cx.now.0 as i64),
         };
         promotion::judge(evidence, cx)

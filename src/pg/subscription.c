@@ -1,0 +1,98 @@
+/*
+ * What a logical replication worker knows of itself. pgrx binds none of these headers, and the structs and
+ * macros in them differ between majors. subscription.rs declares these functions.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "catalog/pg_subscription.h"
+#include "catalog/pg_subscription_rel.h"
+#include "replication/walreceiver.h"
+#include "replication/worker_internal.h"
+#include "storage/lock.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/syscache.h"
+
+Oid
+slotguard_subscription_id(void)
+{
+	return MyLogicalRepWorker->subid;
+}
+
+const char *
+slotguard_subscription_name(void)
+{
+	return MySubscription->name;
+}
+
+/* InvalidOid in an apply worker. */
+Oid
+slotguard_subscription_table(void)
+{
+	return MyLogicalRepWorker->relid;
+}
+
+/* Only the worker itself sets this state, so it needs no lock to see it. */
+bool
+slotguard_subscription_is_syncdone(void)
+{
+	return OidIsValid(MyLogicalRepWorker->relid) && MyLogicalRepWorker->relstate == SUBREL_STATE_SYNCDONE;
+}
+
+/* Needs a transaction. */
+bool
+slotguard_subscription_has_synced(Oid table)
+{
+	XLogRecPtr	lsn;
+	char		state = GetSubscriptionRelState(MyLogicalRepWorker->subid, table, &lsn);
+
+	return state == SUBREL_STATE_SYNCDONE || state == SUBREL_STATE_READY;
+}
+
+/*
+ * The xmin of the subscription's replication origin. CREATE SUBSCRIPTION inserts that row, and unlike the one
+ * in pg_subscription it is never updated. Needs a transaction.
+ */
+TransactionId
+slotguard_subscription_xmin(void)
+{
+	char	   *name = psprintf("pg_%u", MyLogicalRepWorker->subid);
+	HeapTuple	tuple = SearchSysCache1(REPLORIGNAME, CStringGetTextDatum(name));
+	TransactionId xmin;
+
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for replication origin \"%s\"", name);
+	xmin = HeapTupleHeaderGetXmin(tuple->t_data);
+	ReleaseSysCache(tuple);
+	return xmin;
+}
+
+/* Whether an ALTER SUBSCRIPTION or a DROP SUBSCRIPTION is at work on it. */
+bool
+slotguard_subscription_is_locked(void)
+{
+	LOCKTAG		tag;
+	int			count;
+
+	SET_LOCKTAG_OBJECT(tag, InvalidOid, SubscriptionRelationId, MyLogicalRepWorker->subid, 0);
+	pfree(GetLockConflicts(&tag, AccessShareLock, &count));
+	return count > 0;
+}
+
+/* Connects to the publisher as the subscription's own workers do. */
+WalReceiverConn *
+slotguard_subscription_connect(const char *application_name, char **error)
+{
+#if PG_VERSION_NUM >= 170000
+	bool		needs_password = MySubscription->passwordrequired && !MySubscription->ownersuperuser;
+
+	return walrcv_connect(MySubscription->conninfo, true, true, needs_password, application_name, error);
+#elif PG_VERSION_NUM >= 160000
+	bool		needs_password = MySubscription->passwordrequired && !session_auth_is_superuser;
+
+	return walrcv_connect(MySubscription->conninfo, true, needs_password, application_name, error);
+#else
+	return walrcv_connect(MySubscription->conninfo, true, application_name, error);
+#endif
+}

@@ -1,0 +1,232 @@
+//! A subscription's apply worker or tablesync worker, and its connection to the publisher.
+
+use std::ffi::{c_char, c_int};
+use std::marker::PhantomData;
+
+use pgrx::{PgSqlErrorCode, pg_sys};
+use slotguard_model::{Xid, printable};
+
+use crate::log::Message;
+use crate::sys::{self, guarded};
+use crate::upstream::walrcv;
+
+unsafe extern "C-unwind" {
+    fn logicalrep_worker_wakeup(subscription: pg_sys::Oid, table: pg_sys::Oid);
+    fn replorigin_session_reset();
+    static mut replorigin_session_origin: pg_sys::RepOriginId;
+
+    // These are in subscription.c.
+    fn slotguard_subscription_id() -> u32;
+    fn slotguard_subscription_name() -> *const c_char;
+    fn slotguard_subscription_table() -> u32;
+    fn slotguard_subscription_is_syncdone() -> bool;
+    fn slotguard_subscription_has_synced(table: u32) -> bool;
+    fn slotguard_subscription_xmin() -> u32;
+    fn slotguard_subscription_is_locked() -> bool;
+    fn slotguard_subscription_connect(
+        name: *const c_char,
+        error: *mut *mut c_char,
+    ) -> *mut pg_sys::WalReceiverConn;
+}
+
+/// How many logical replication workers there can be, at most: each is a background worker.
+pub fn worker_limit() -> usize {
+    // SAFETY: reads a global that is set at start.
+    unsafe { pg_sys::max_worker_processes as usize }
+}
+
+/// This process, which is a logical replication worker that has read its subscription.
+#[derive(Clone, Copy)]
+pub struct Worker(PhantomData<*const ()>);
+
+impl Worker {
+    /// # Safety
+    /// The process is using a connection, which a logical replication worker opens after it has set
+    /// `MySubscription`.
+    pub(crate) unsafe fn this_process() -> Option<Worker> {
+        // SAFETY: reads a global.
+        unsafe { guarded(|| pg_sys::IsLogicalWorker()) }.then_some(Worker(PhantomData))
+    }
+
+    pub fn subscription_id(self) -> u32 {
+        // SAFETY: a `Worker` has its entry in shared memory.
+        unsafe { slotguard_subscription_id() }
+    }
+
+    pub fn subscription_name(self) -> String {
+        // SAFETY: a `Worker` has its subscription. The name is copied at once.
+        printable(unsafe { sys::bytes(slotguard_subscription_name()) })
+    }
+
+    /// The table of a tablesync worker. None for an apply worker.
+    pub fn table(self) -> Option<u32> {
+        // SAFETY: a `Worker` has its entry in shared memory.
+        Some(unsafe { slotguard_subscription_table() }).filter(|&table| table != 0)
+    }
+
+    pub fn is_in_transaction(self) -> bool {
+        // SAFETY: reads this process's transaction state.
+        unsafe { pg_sys::IsTransactionOrTransactionBlock() }
+    }
+
+    /// Runs `work` in a transaction of its own. After an error, the worker's exit aborts that.
+    fn in_transaction<T>(self, work: impl FnOnce() -> T) -> T {
+        assert!(!self.is_in_transaction(), "a transaction is in progress");
+        // SAFETY: a `Worker` has a database, and no transaction is open. The context that was current is
+        // older than the transaction.
+        unsafe {
+            let context = pg_sys::CurrentMemoryContext;
+            pg_sys::StartTransactionCommand();
+            let result = work();
+            pg_sys::CommitTransactionCommand();
+            pg_sys::CurrentMemoryContext = context;
+            result
+        }
+    }
+
+    /// The transaction that created the subscription, or a permanent xid if VACUUM has frozen its row.
+    pub fn created_by(self) -> Xid {
+        // SAFETY: called in a transaction.
+        self.in_transaction(|| Xid(unsafe { guarded(|| slotguard_subscription_xmin()) }))
+    }
+
+    /// Whether `table` is in the state SYNCDONE or READY.
+    pub fn has_synced(self, table: u32) -> bool {
+        // SAFETY: called in a transaction.
+        self.in_transaction(|| unsafe { guarded(|| slotguard_subscription_has_synced(table)) })
+    }
+
+    /// Whether this is a tablesync worker that has updated its table to SYNCDONE, and has yet to commit.
+    pub(crate) fn is_finishing_table(self) -> bool {
+        // SAFETY: a `Worker` has its entry in shared memory.
+        self.is_in_transaction() && unsafe { slotguard_subscription_is_syncdone() }
+    }
+
+    /// Runs `sleep` with interrupts held, and then serves them. But if DROP SUBSCRIPTION or ALTER SUBSCRIPTION
+    /// has told this worker to stop, this returns true instead, and the caller must see to it that it does.
+    pub fn sleep_unless_removed(self, sleep: impl FnOnce()) -> bool {
+        // SAFETY: the server's HOLD_INTERRUPTS and RESUME_INTERRUPTS; an error zeroes the count. The flag is
+        // one that a signal handler sets.
+        let is_removed = unsafe {
+            pg_sys::InterruptHoldoffCount += 1;
+            sleep();
+            pg_sys::InterruptHoldoffCount -= 1;
+            let is_removed = (&raw const pg_sys::ProcDiePending).read_volatile() != 0
+                && guarded(|| slotguard_subscription_is_locked());
+            if is_removed {
+                pg_sys::ProcDiePending = 0;
+            }
+            is_removed
+        };
+        crate::wait::check_for_interrupts();
+        is_removed
+    }
+
+    /// Runs `work` on a second connection to the publisher. The error is libpq's message.
+    pub fn with_new_connection<T>(self, work: impl FnOnce(&mut Publisher) -> T) -> Result<T, String> {
+        let mut message: *mut c_char = std::ptr::null_mut();
+        let error = &raw mut message;
+        // SAFETY: a `Worker` has its subscription. On failure the message is a C string. The connection is
+        // closed once, or by the exit that follows an error.
+        unsafe {
+            let connection = guarded(|| slotguard_subscription_connect(c"slotguard".as_ptr(), error));
+            if connection.is_null() {
+                return Err(sys::string(message));
+            }
+            let result = work(&mut Publisher { worker: self, connection });
+            walrcv!(walrcv_disconnect(connection));
+            Ok(result)
+        }
+    }
+}
+
+/// A connection to the publisher that is not streaming.
+pub struct Publisher {
+    pub worker: Worker,
+    pub(crate) connection: *mut pg_sys::WalReceiverConn,
+}
+
+impl Publisher {
+    /// Runs a command, and gives its result to `read`. An error has the SQLSTATE and the message.
+    fn execute<T>(
+        &mut self,
+        command: &str,
+        types: &[pg_sys::Oid],
+        read: impl FnOnce(&pg_sys::WalRcvExecResult) -> T,
+    ) -> Result<T, (c_int, String)> {
+        let (connection, command) = (self.connection, sys::c_string(command));
+        let (text, count, types) = (command.as_ptr(), types.len() as c_int, types.as_ptr());
+        // SAFETY: an open connection, and arguments that are only read. The result is never null, and is freed
+        // with the current memory context.
+        unsafe {
+            let result = &*walrcv!(walrcv_exec(connection, text, count, types));
+            match result.status {
+                pg_sys::WalRcvExecStatus::WALRCV_ERROR => Err((result.sqlstate, sys::string(result.err))),
+                _ => Ok(read(result)),
+            }
+        }
+    }
+
+    /// Runs a query whose one column is an oid that is never NULL.
+    pub fn select_oids(&mut self, query: &str) -> Result<Vec<u32>, String> {
+        // SAFETY: a result with rows has a store of minimal tuples, whose one attribute is passed by value.
+        let read = |result: &pg_sys::WalRcvExecResult| unsafe {
+            assert!(result.status == pg_sys::WalRcvExecStatus::WALRCV_OK_TUPLES, "the query has no rows");
+            let row =
+                pg_sys::MakeSingleTupleTableSlot(result.tupledesc, &raw const pg_sys::TTSOpsMinimalTuple);
+            let mut oids = Vec::new();
+            while pg_sys::tuplestore_gettupleslot(result.tuplestore, true, false, row) {
+                pg_sys::slot_getsomeattrs_int(row, 1);
+                oids.push((*row).tts_values.read().value() as u32);
+            }
+            pg_sys::ExecDropSingleTupleTableSlot(row);
+            pg_sys::tuplestore_end(result.tuplestore);
+            oids
+        };
+        self.worker.in_transaction(|| self.execute(query, &[pg_sys::OIDOID], read)).map_err(|(_, text)| text)
+    }
+
+    /// A slot that does not exist is no error. `name` must need no quotes.
+    pub fn drop_slot(&mut self, name: &str) -> Result<(), String> {
+        match self.execute(&format!("DROP_REPLICATION_SLOT {name} WAIT"), &[], |_| ()) {
+            Err((code, text)) if code != PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT as c_int => Err(text),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// A tablesync worker that has updated its table to SYNCDONE. The server would now drop the table's slot on
+/// the publisher, and only then commit.
+pub struct FinishedTable<'a>(pub(crate) &'a mut Publisher);
+
+impl FinishedTable<'_> {
+    /// Commits, runs `then` with the table's oid in place of the server's last steps, and ends the process.
+    ///
+    /// The apply worker goes on at once. It drops this table's origin when it marks the table READY, and would
+    /// wait for whoever is using that. Having let go of the origin, this process cannot return to the server,
+    /// which from 16 on lets go of it too.
+    pub fn commit_and_exit(self, then: impl FnOnce(&mut Publisher, u32)) -> ! {
+        let worker = self.0.worker;
+        let table = worker.table().expect("only a tablesync worker finishes a table");
+        // SAFETY: the server's own steps at the end of a tablesync worker, which is in a transaction and has
+        // an origin. The name is null or a C string.
+        let name = unsafe {
+            let name = printable(sys::bytes(pg_sys::get_rel_name(table.into())));
+            pg_sys::CommitTransactionCommand();
+            pg_sys::pgstat_report_stat(true);
+            guarded(|| replorigin_session_reset());
+            replorigin_session_origin = 0;
+            let subscription = worker.subscription_id().into();
+            guarded(|| logicalrep_worker_wakeup(subscription, pg_sys::InvalidOid));
+            name
+        };
+        then(self.0, table);
+        // Tools watch the log for the server's own words.
+        Message::new(format!(
+            "logical replication table synchronization worker for subscription \"{}\", table \"{name}\" has finished",
+            worker.subscription_name()
+        ))
+        .log();
+        crate::process::exit(false)
+    }
+}

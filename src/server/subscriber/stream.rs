@@ -1,0 +1,90 @@
+//! One stream from a publisher: whether it may start, and what it confirms.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use slotguard_engine::confirmations::{self, Confirmations};
+use slotguard_engine::gate;
+use slotguard_model::Lsn;
+use slotguard_pg::subscription::{Publisher, Worker};
+use slotguard_pg::{process, wait};
+
+use super::quorum::{self, ThisNode};
+use super::tablesync::Leftovers;
+use crate::server::error::{Error, OrRaise};
+use crate::server::lease::state as lease;
+use crate::server::node::NODE;
+use crate::server::settings;
+use crate::server::shared::memory;
+
+/// For this long, a held confirmation has the worker woken whenever a standby flushes. After that the worker's
+/// own turn each second has to do: it looks at wal_receiver_timeout only when it has slept undisturbed.
+const LISTEN_FOR: Duration = Duration::from_secs(1);
+
+thread_local! {
+    static CONFIRMATIONS: RefCell<Confirmations> = RefCell::default();
+    static LEFTOVERS: RefCell<Option<Leftovers>> = const { RefCell::new(None) };
+}
+
+pub fn before_start(publisher: &mut Publisher, switches_two_phase_on: bool) {
+    let worker = publisher.worker;
+    // Only a running apply worker starts tablesync workers.
+    if worker.table().is_none() && settings::enabled() {
+        check_doubt(worker).or_raise();
+        LEFTOVERS.set(Leftovers::find(publisher));
+    }
+    // The slot sends PREPAREs from now on. An apply worker leaves out of those the tables that are not READY,
+    // so a standby must know that all are.
+    if switches_two_phase_on && !quorum::wait_for_commits(worker) {
+        process::exit(false);
+    }
+    CONFIRMATIONS.set(Confirmations::begin(&ThisNode));
+}
+
+/// The error ends the apply worker, and the launcher starts another after wal_retrieve_retry_interval. It comes
+/// too early for disable_on_error to act on it.
+fn check_doubt(worker: Worker) -> Result<(), Error> {
+    gate::await_takeover(NODE);
+    if !lease::knows_of_doubt() {
+        return Err(Error::FailoverNotJudged { subscription: worker.subscription_name() });
+    }
+    let Some(doubt) = lease::doubt().filter(|doubt| confirmations::is_in_doubt(doubt, worker.created_by()))
+    else {
+        return Ok(());
+    };
+    let error = Error::SubscriptionInDoubt { subscription: worker.subscription_name(), doubt };
+    if settings::refuses_divergence() {
+        return Err(error);
+    }
+    error.message().warning();
+    Ok(())
+}
+
+pub fn on_status(worker: Worker, position: Lsn, is_asked_for: bool) -> Lsn {
+    CONFIRMATIONS.with_borrow_mut(|confirmations| {
+        confirmations.hold(&ThisNode, position);
+        release(worker, confirmations);
+        confirmations.flush_position(&ThisNode, is_asked_for)
+    })
+}
+
+/// The worker repeats an unchanged status only at wal_receiver_status_interval, so it is sent again from here.
+pub fn on_idle(worker: Worker) -> Option<Lsn> {
+    if let Some(leftovers) = LEFTOVERS.with_borrow_mut(|all| all.take_if(|all| all.can_be_dropped(worker))) {
+        leftovers.drop_slots(worker);
+    }
+    CONFIRMATIONS.with_borrow_mut(|confirmations| {
+        release(worker, confirmations).then(|| confirmations.flush_position(&ThisNode, false))
+    })
+}
+
+fn release(worker: Worker, confirmations: &mut Confirmations) -> bool {
+    let mut has_moved = confirmations.release(&ThisNode);
+    if confirmations.newest().is_some_and(|newest| NODE.since(newest.since) < LISTEN_FOR) {
+        wait::listen(&memory().progress);
+        // A standby may have flushed just before this process began to listen.
+        has_moved |= confirmations.release(&ThisNode);
+    }
+    quorum::report(worker, confirmations.oldest());
+    has_moved
+}

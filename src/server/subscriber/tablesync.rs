@@ -1,0 +1,85 @@
+//! Dropping a tablesync slot only once no standby can need it.
+//!
+//! A node whose table is still in the state FINISHEDCOPY resumes from that slot, and fails for ever if the slot
+//! is gone. So the worker commits SYNCDONE first, and waits for the quorum. If it is stopped in between, the
+//! server no longer knows of the slot, which would hold the publisher's WAL for good. So each apply worker looks
+//! for such slots when it starts.
+
+use slotguard_engine::confirmations::Mark;
+use slotguard_pg::log::Message;
+use slotguard_pg::server;
+use slotguard_pg::subscription::{FinishedTable, Publisher, Worker};
+
+use super::quorum::{self, ThisNode};
+use crate::server::settings;
+
+/// `table` is a table's oid, or a pattern for one.
+fn slot_name(worker: Worker, table: impl std::fmt::Display) -> String {
+    format!("pg_{}_sync_{table}_{}", worker.subscription_id(), server::system_id())
+}
+
+pub fn on_table_finished(finished: FinishedTable<'_>) {
+    if settings::enabled() {
+        finished.commit_and_exit(|publisher, table| {
+            // A table that is being removed needs its slot no more, and the server will not drop it.
+            quorum::wait_for_commits(publisher.worker);
+            let name = slot_name(publisher.worker, table);
+            publisher.drop_slot(&name).unwrap_or_else(|cause| warn_of_slot(&name, &cause));
+        });
+    }
+}
+
+fn warn_of_slot(name: &str, cause: &str) {
+    Message::new(format!("slotguard could not drop replication slot \"{name}\" on the publisher: {}", cause.trim_end()))
+        .detail("Its table has been copied. The slot holds the publisher's WAL until it is dropped.")
+        .hint("The subscription's apply worker tries again when it next starts. Or call pg_drop_replication_slot() on the publisher.")
+        .warning();
+}
+
+/// The slots on the publisher of tables that have been copied.
+pub struct Leftovers {
+    tables: Vec<u32>,
+    /// The WAL that says so.
+    mark: Mark,
+}
+
+impl Leftovers {
+    pub fn find(publisher: &mut Publisher) -> Option<Leftovers> {
+        let worker = publisher.worker;
+        let query = format!(
+            "SELECT pg_catalog.split_part(slot_name, '_', 4)::pg_catalog.oid FROM pg_catalog.pg_replication_slots \
+             WHERE slot_name ~ '^{}$'",
+            slot_name(worker, "[0-9]+")
+        );
+        let warn = |cause: &String| {
+            Message::new(format!(
+                "slotguard could not look for tablesync slots on the publisher: {}",
+                cause.trim_end()
+            ))
+            .warning();
+        };
+        let mut tables = publisher.select_oids(&query).inspect_err(warn).ok()?;
+        tables.retain(|&table| worker.has_synced(table));
+        (!tables.is_empty()).then(|| Leftovers { tables, mark: Mark::after_commits(&ThisNode) })
+    }
+
+    pub fn can_be_dropped(&self, worker: Worker) -> bool {
+        !worker.is_in_transaction() && self.mark.is_cleared(&ThisNode)
+    }
+
+    /// The worker's own connection is streaming by now.
+    pub fn drop_slots(self, worker: Worker) {
+        // A table that has been removed and added again has a new slot of the same name.
+        for table in self.tables.into_iter().filter(|&table| worker.has_synced(table)) {
+            let name = slot_name(worker, table);
+            match worker.with_new_connection(|publisher| publisher.drop_slot(&name)).flatten() {
+                Ok(()) => Message::new(format!(
+                    "slotguard has dropped replication slot \"{name}\" on the publisher"
+                ))
+                .detail("Its table has been copied, and its tablesync worker did not get to drop it.")
+                .log(),
+                Err(cause) => warn_of_slot(&name, &cause),
+            }
+        }
+    }
+}
