@@ -1,0 +1,114 @@
+//! A subscriber that fails over during its initial copy finishes it, and leaves no slot on the publisher.
+//!
+//! Depends on the major: the order of a tablesync worker's last steps.
+
+use std::time::Duration;
+
+use slotguard_tests::{Cluster, Link, Node, Shutdown, holds_for, wait_until};
+
+use crate::subscriber_fixtures::*;
+use crate::tablesync::{COPIED, Turnstile, wait_state};
+
+/// A key that the tablesync worker gets from its slot.
+const STREAMED: i64 = 8;
+
+#[track_caller]
+fn wait_only_slot(publisher: &Node) {
+    wait_until("the tablesync slot is gone", || publisher.slot_names() == ["s"]);
+}
+
+/// The table is READY on `a`, whose member `b` was cut off while it was FINISHEDCOPY.
+#[track_caller]
+fn ready_without_the_standby(cluster: &Cluster, options: &str) -> (Node, Node, Node, Link) {
+    let p = plain_publisher(cluster);
+    let (a, b, link) = subscriber_pair(cluster, ["a", "b"], &[]);
+    p.write(1..=5);
+    let mut turnstile = Turnstile::new(&a, &[COPIED, STREAMED]);
+    let subscription = a.subscribe("s", &p, options);
+    turnstile.wait_reached(COPIED);
+    p.write(6..=10);
+    let has_passed =
+        format!("select received_lsn >= '{}' from pg_stat_subscription where relid is null", p.flush_wal());
+    wait_until("the apply worker has left those rows to the tablesync worker", || a.get(&has_passed));
+    turnstile.open(COPIED);
+    turnstile.wait_reached(STREAMED);
+    wait_state(&subscription, "f");
+    b.catch_up(&a);
+    link.close();
+    turnstile.open(STREAMED);
+    subscription.wait_synced(&p);
+    (p, a, b, link)
+}
+
+#[test]
+fn a_failover_in_the_middle_of_the_copy() {
+    let cluster = Cluster::new();
+    let p = plain_publisher(&cluster);
+    let (a, b, _link) = subscriber_pair(&cluster, ["a", "b"], &[]);
+    p.write(1..=5);
+    let mut turnstile = Turnstile::new(&a, &[COPIED]);
+    a.subscribe("s", &p, "");
+    turnstile.wait_reached(COPIED);
+    p.write(6..=10);
+    b.take_over_from(&a);
+
+    assert_carries_on(&b, &p);
+    wait_only_slot(&p);
+}
+
+#[test]
+fn a_standby_that_never_heard_of_syncdone_resumes_from_the_tablesync_slot() {
+    let cluster = Cluster::new();
+    let (p, a, b, _link) = ready_without_the_standby(&cluster, "");
+    p.write(11..=15);
+    apply_all_unconfirmed(&a, &p);
+    assert_eq!(a.keys(), p.keys());
+    assert_eq!(p.slot_names().len(), 2);
+    a.kill();
+    b.promote();
+
+    assert_carries_on(&b, &p);
+    wait_only_slot(&p);
+}
+
+#[test]
+fn a_restart_while_the_tablesync_worker_waits_leaves_no_slot() {
+    let cluster = Cluster::new();
+    let (p, a, _b, link) = ready_without_the_standby(&cluster, "");
+    // A clean shutdown would wait for the standby's walsender.
+    a.stop(Shutdown::Immediate);
+    a.start();
+    apply_all_unconfirmed(&a, &p);
+    assert_eq!(p.slot_names().len(), 2);
+    link.open();
+
+    wait_only_slot(&p);
+    assert_carries_on(&a, &p);
+}
+
+#[test]
+fn drop_subscription_does_not_wait_for_the_standby_and_leaves_no_slot() {
+    let cluster = Cluster::new();
+    let (p, a, _b, _link) = ready_without_the_standby(&cluster, "");
+    a.sql("drop subscription s");
+
+    assert_eq!(p.slot_names(), [""; 0]);
+    assert!(!is_holding(&a));
+}
+
+/// The promoted node would be sent PREPAREs for a table that it is still synchronizing, and leave them out.
+#[test]
+fn two_phase_comes_on_only_once_the_standby_knows_that_the_tables_are_ready() {
+    let cluster = Cluster::new();
+    let (p, a, b, _link) = ready_without_the_standby(&cluster, "two_phase = on");
+    a.wait_for_log("will restart so that two_phase can be enabled");
+    p.sql("begin; insert into t values (11); prepare transaction 'late'");
+    let has_two_phase = "select two_phase from pg_replication_slots where slot_name = 's'";
+    holds_for(Duration::from_secs(1), "two_phase stays off", || !p.get::<bool>(has_two_phase));
+    a.kill();
+    b.promote();
+    wait_until("two_phase is on", || p.get(has_two_phase));
+    p.sql("commit prepared 'late'");
+
+    assert_carries_on(&b, &p);
+}
