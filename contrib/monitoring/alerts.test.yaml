@@ -123,3 +123,16 @@ tests:
           - exp_labels: {severity: critical, instance: b}
             exp_annotations: {summary: "b refuses its consumers after a failover: see slotguard.check() there"}
       - {alertname: SlotguardInDoubt, eval_time: 3m}
+
+  - name: a subscriber holds its confirmations for over a minute
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_confirmations_held_seconds{instance="z"}', values: 0 30 90 0}
+    alert_rule_test:
+      - {alertname: SlotguardConfirmationsHeld, eval_time: 1m}
+      - alertname: SlotguardConfirmationsHeld
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: z}
+            exp_annotations: {summary: "Subscriptions of z confirm nothing until a standby catches up: see slotguard.standbys there"}
+      - {alertname: SlotguardConfirmationsHeld, eval_time: 3m}

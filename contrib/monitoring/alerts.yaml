@@ -43,6 +43,12 @@ groups:
         annotations:
           summary: "Consumers of {{ $labels.instance }} are waiting for a standby: see slotguard.standbys there"
 
+      - alert: SlotguardConfirmationsHeld
+        expr: slotguard_confirmations_held_seconds > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "Subscriptions of {{ $labels.instance }} confirm nothing until a standby catches up: see slotguard.standbys there"
+
       # The counter catches a timeout that came and went between two scrapes.
       - alert: SlotguardBarrierTimedOut
         expr: slotguard_barrier_timed_out == 1 or increase(slotguard_barrier_timeouts_total[10m]) > 0

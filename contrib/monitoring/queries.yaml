@@ -15,6 +15,8 @@ slotguard:
            barrier_timeouts AS barrier_timeouts_total,
            (in_doubt_since IS NOT NULL)::int AS in_doubt,
            (covered_until IS NOT NULL)::int AS covered,
+           greatest(extract(epoch FROM clock_timestamp() - confirmations_held_since), 0)::float8
+               AS confirmations_held_seconds,
            errors AS errors_total
     FROM slotguard.stats
   metrics:
@@ -27,6 +29,7 @@ slotguard:
     - barrier_timeouts_total: {usage: COUNTER, description: Times that slotguard.barrier_timeout has passed}
     - in_doubt: {usage: GAUGE, description: 1 while consumers are refused after a failover that was not covered}
     - covered: {usage: GAUGE, description: 1 on a standby that holds a lease}
+    - confirmations_held_seconds: {usage: GAUGE, description: How long a confirmation to a publisher has been waiting for the standbys}
     - errors_total: {usage: COUNTER, description: Faults that the worker has met}
 
 slotguard_slot:
