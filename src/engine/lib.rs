@@ -13,6 +13,7 @@
 //! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
 //! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
 //! | [`last_positions`] | logical walsenders, as they exit | logs what consumers confirm during a shutdown |
+//! | [`confirmations`] | a subscription's workers | confirms to the publisher only what the quorum has |
 //! | [`lease`] | walsenders, walreceivers, consumers | tells a promoted standby whether it has all that consumers have seen |
 //!
 //! [`worker`] picks the role, and [`ask`] is how other processes get its attention.
@@ -21,6 +22,7 @@ mod anchor;
 mod announce;
 pub mod ask;
 mod backfill;
+pub mod confirmations;
 mod copies;
 pub mod divergence;
 pub mod files;

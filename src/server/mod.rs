@@ -11,4 +11,5 @@ pub mod plugins;
 pub mod settings;
 pub mod shared;
 mod shutdown;
+pub mod subscriber;
 mod worker;

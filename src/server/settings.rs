@@ -21,6 +21,7 @@ static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
 static FAILOVER_WINDOW: GucSetting<i32> = GucSetting::<i32>::new(120_000);
 static SHUTDOWN_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(5000);
+static BARRIER_SUBSCRIPTIONS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
 static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
@@ -112,6 +113,14 @@ pub fn define() {
         &SHUTDOWN_TIMEOUT,
         -1..=i32::MAX,
     );
+    guc::define_bool(
+        label(
+            c"slotguard.barrier_subscriptions",
+            c"Makes the barrier also hold what this node's subscriptions confirm to their publishers.",
+            c"When off, a failover of this node can lose rows that a publisher will not send again.",
+        ),
+        &BARRIER_SUBSCRIPTIONS,
+    );
     guc::define_choice(
         label(
             c"slotguard.on_divergence",
@@ -185,6 +194,10 @@ pub fn failover_window() -> Duration {
 
 pub fn shutdown_timeout() -> Option<Duration> {
     u64::try_from(SHUTDOWN_TIMEOUT.get()).ok().map(Duration::from_millis)
+}
+
+pub fn barrier_subscriptions() -> bool {
+    BARRIER_SUBSCRIPTIONS.get()
 }
 
 pub fn refuses_divergence() -> bool {
