@@ -9,10 +9,12 @@
 #include "catalog/pg_subscription_rel.h"
 #include "replication/walreceiver.h"
 #include "replication/worker_internal.h"
+#include "miscadmin.h"
 #include "storage/lock.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/syscache.h"
+#include "utils/timeout.h"
 
 Oid
 slotguard_subscription_id(void)
@@ -78,6 +80,30 @@ slotguard_subscription_is_locked(void)
 	SET_LOCKTAG_OBJECT(tag, InvalidOid, SubscriptionRelationId, MyLogicalRepWorker->subid, 0);
 	pfree(GetLockConflicts(&tag, AccessShareLock, &count));
 	return count > 0;
+}
+
+/* Needs a transaction, which has taken in the changes to the catalogs. */
+bool
+slotguard_subscription_is_enabled_and_ready(void)
+{
+	Subscription *subscription = GetSubscription(MyLogicalRepWorker->subid, true);
+
+	return subscription != NULL && subscription->enabled && AllTablesyncsReady();
+}
+
+static void
+die_now(void)
+{
+	ProcDiePending = true;
+	InterruptPending = true;
+}
+
+/* Puts off a SIGTERM that is pending. */
+void
+slotguard_subscription_die_after(int milliseconds)
+{
+	ProcDiePending = false;
+	enable_timeout_after(RegisterTimeout(USER_TIMEOUT, die_now), milliseconds);
 }
 
 /* Connects to the publisher as the subscription's own workers do. */

@@ -23,11 +23,16 @@ unsafe extern "C-unwind" {
     fn slotguard_subscription_has_synced(table: u32) -> bool;
     fn slotguard_subscription_xmin() -> u32;
     fn slotguard_subscription_is_locked() -> bool;
+    fn slotguard_subscription_is_enabled_and_ready() -> bool;
+    fn slotguard_subscription_die_after(milliseconds: c_int);
     fn slotguard_subscription_connect(
         name: *const c_char,
         error: *mut *mut c_char,
     ) -> *mut pg_sys::WalReceiverConn;
 }
+
+/// DROP SUBSCRIPTION waits for its workers, and the publisher may be out of reach.
+const LAST_STEPS_MS: c_int = 3000;
 
 /// How many logical replication workers there can be, at most: each is a background worker.
 pub fn worker_limit() -> usize {
@@ -96,6 +101,12 @@ impl Worker {
         self.in_transaction(|| unsafe { guarded(|| slotguard_subscription_has_synced(table)) })
     }
 
+    /// Whether the subscription is enabled, and all its tables are READY.
+    pub fn is_enabled_and_ready(self) -> bool {
+        // SAFETY: called in a transaction.
+        self.in_transaction(|| unsafe { guarded(|| slotguard_subscription_is_enabled_and_ready()) })
+    }
+
     /// Whether this is a tablesync worker that has updated its table to SYNCDONE, and has yet to commit.
     pub(crate) fn is_finishing_table(self) -> bool {
         // SAFETY: a `Worker` has its entry in shared memory.
@@ -103,7 +114,7 @@ impl Worker {
     }
 
     /// Runs `sleep` with interrupts held, and then serves them. But if DROP SUBSCRIPTION or ALTER SUBSCRIPTION
-    /// has told this worker to stop, this returns true instead, and the caller must see to it that it does.
+    /// has told this worker to stop, this returns true instead, and the stop is put off for a few seconds.
     pub fn sleep_unless_removed(self, sleep: impl FnOnce()) -> bool {
         // SAFETY: the server's HOLD_INTERRUPTS and RESUME_INTERRUPTS; an error zeroes the count. The flag is
         // one that a signal handler sets.
@@ -114,7 +125,7 @@ impl Worker {
             let is_removed = (&raw const pg_sys::ProcDiePending).read_volatile() != 0
                 && guarded(|| slotguard_subscription_is_locked());
             if is_removed {
-                pg_sys::ProcDiePending = 0;
+                guarded(|| slotguard_subscription_die_after(LAST_STEPS_MS));
             }
             is_removed
         };

@@ -112,3 +112,20 @@ fn two_phase_comes_on_only_once_the_standby_knows_that_the_tables_are_ready() {
 
     assert_carries_on(&b, &p);
 }
+
+/// The server has found all tables READY before the wait. A table that is added meanwhile would miss PREPAREs.
+#[test]
+fn two_phase_stays_off_if_the_subscription_has_changed_during_that_wait() {
+    let cluster = Cluster::new();
+    let (p, a, _b, link) = ready_without_the_standby(&cluster, "two_phase = on");
+    a.wait_for_log("will restart so that two_phase can be enabled");
+    let is_waiting = "select exists (select from pg_stat_subscription join pg_stat_activity using (pid) \
+                      where relid is null and wait_event_type = 'Extension')";
+    wait_until("the new apply worker waits", || a.get(is_waiting));
+
+    a.sql("alter subscription s disable");
+    link.open();
+
+    wait_until("it has gone", || a.get("select count(pid) = 0 from pg_stat_subscription"));
+    assert!(!p.get::<bool>("select two_phase from pg_replication_slots where slot_name = 's'"));
+}

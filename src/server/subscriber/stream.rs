@@ -34,8 +34,8 @@ pub fn before_start(publisher: &mut Publisher, switches_two_phase_on: bool) {
         LEFTOVERS.set(Leftovers::find(publisher));
     }
     // The slot sends PREPAREs from now on. An apply worker leaves out of those the tables that are not READY,
-    // so a standby must know that all are.
-    if switches_two_phase_on && !quorum::wait_for_commits(worker) {
+    // so a standby must know that all are. A table may be added during the wait.
+    if switches_two_phase_on && !(quorum::wait_for_commits(worker) && worker.is_enabled_and_ready()) {
         process::exit(false);
     }
     CONFIRMATIONS.set(Confirmations::begin(&ThisNode));

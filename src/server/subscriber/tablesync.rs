@@ -24,7 +24,10 @@ pub fn on_table_finished(finished: FinishedTable<'_>) {
             // A table that is being removed needs its slot no more, and the server will not drop it.
             quorum::wait_for_commits(publisher.worker);
             let name = slot_name(publisher.worker, table);
-            publisher.drop_slot(&name).unwrap_or_else(|cause| warn_of_slot(&name, &cause));
+            // The connection has been idle for the whole wait, and may have been cut.
+            let worker = publisher.worker;
+            let again = |_| worker.with_new_connection(|new| new.drop_slot(&name)).flatten();
+            publisher.drop_slot(&name).or_else(again).unwrap_or_else(|cause| warn_of_slot(&name, &cause));
         });
     }
 }
