@@ -4,8 +4,8 @@
 
 use std::fmt::Debug;
 
-use slotguard_model::lease::LeaseFile;
 use slotguard_model::Timeline;
+use slotguard_model::lease::LeaseFile;
 use slotguard_model::replayed::FollowerState;
 use slotguard_model::stored::Stored;
 use slotguard_model::tag::Tag;
