@@ -105,6 +105,7 @@ fn tags_of_format_1_are_read() {
         inherited: true,
         mark: Mark::None,
         fork: None,
+        unconfirmed: None,
         highest: None,
         lost: None,
         held: None,
