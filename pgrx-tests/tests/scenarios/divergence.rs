@@ -3,7 +3,7 @@
 use slotguard_tests::{Cluster, Confirm, Link, Lsn, Node, Notice, Shutdown, wait_for, wait_until};
 
 use crate::barrier_fixtures::*;
-use crate::fixtures::{guarded_pair, pair_without_barrier, sync};
+use crate::fixtures::{pair_without_barrier, sync};
 use crate::held_fixtures::assert_held;
 
 /// The consumer reads `key`, which the standby never gets, and the standby is promoted. Returns the

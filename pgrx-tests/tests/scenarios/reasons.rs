@@ -1,8 +1,6 @@
 //! A slot that is not ready says why and what to do, and mends itself once the cause is gone.
 //! Promoted anyway it is held, and mends in the same way.
 
-use std::time::{Duration, Instant};
-
 use slotguard_tests::{Cluster, Node, Signal};
 
 use crate::fixtures::{create_standby_slot, guarded_pair, sync};
