@@ -251,7 +251,8 @@ mod tests {
     fn marking_reports_a_tag_that_cannot_be_written() {
         let slot = plain_slot("blocked");
         run("SELECT slotguard.sync()");
-        std::fs::create_dir(tags::folder(&slot.name()).join("slotguard.tag.new")).unwrap();
+        std::fs::create_dir(slotguard_engine::files::slot_folder(&slot.name()).join("slotguard.tag.new"))
+            .unwrap();
         for function in MARKING {
             assert_error(&format!("{function}('blocked')"), "58030", "pg_replslot/blocked/slotguard.tag");
         }
