@@ -12,7 +12,6 @@ mod tests {
     use slotguard_model::Name;
     use slotguard_model::slot::Invalidation;
 
-    use slotguard_engine::tags;
     use slotguard_pg::slots::{self, Held, Slot};
     use slotguard_pg::{guc, process, wal};
 
@@ -325,10 +324,13 @@ mod tests {
              FROM pg_settings WHERE name LIKE 'slotguard.%'",
         );
         let expected = [
-            "barrier=",
+            "barrier=auto",
+            "barrier_subscriptions=on",
             "barrier_timeout=0",
             "enabled=on",
+            "failover_window=120000",
             "on_divergence=error",
+            "shutdown_timeout=5000",
             "slots=%",
             "two_phase_guard=auto",
         ];
@@ -359,12 +361,14 @@ mod tests {
                 "status",
                 "slot_name name, database name, plugin name, guarded bool, ready bool, reason text, \
                  detail text, hint text, two_phase bool, two_phase_at pg_lsn, restart_lsn pg_lsn, \
-                 confirmed_flush_lsn pg_lsn, recorded_lsn pg_lsn, recorded_at timestamptz",
+                 confirmed_flush_lsn pg_lsn, recorded_lsn pg_lsn, recorded_at timestamptz, \
+                 held bool, fork_lsn pg_lsn, refused_at timestamptz",
             ),
             (
                 "standbys",
                 "name text, application_name text, slot_name text, pid int4, flush_lsn pg_lsn, \
-                 counts bool, awaited bool, detail text, barrier_timed_out bool",
+                 counts bool, awaited bool, detail text, barrier_timed_out bool, \
+                 ready bool, not_ready _text",
             ),
             (
                 "tablesync_slots",
@@ -382,7 +386,8 @@ mod tests {
                  bytes_scanned int8, bytes_fetched int8, last_record_at timestamptz, \
                  follower_lag_bytes int8, barrier_waits int8, barrier_wait_ms float8, \
                  barrier_stalled_since timestamptz, barrier_timeouts int8, \
-                 barrier_timed_out_since timestamptz, errors int8, last_error text, last_error_at timestamptz",
+                 barrier_timed_out_since timestamptz, errors int8, last_error text, last_error_at timestamptz, \
+                 covered_until timestamptz, in_doubt_since timestamptz, confirmations_held_since timestamptz",
             ),
         ] {
             let columns = text(&format!(
