@@ -143,7 +143,7 @@ fn warn_if_failed(world: &dyn World, outcome: Result<(), Fault>) {
 /// slot's restart_lsn and catalog_xmin stay where they are, which the caller must see to.
 #[derive(Clone, Copy, Debug)]
 pub struct Probation {
-    fork: Fork,
+    pub fork: Fork,
     role: u32,
     /// The slot's position when it was last known to be good.
     confirmed: Lsn,

@@ -288,8 +288,9 @@ impl Progress {
         }
         let Inherited { entry, recorded_at, .. } = &*inherited;
         // With no slot to hold its catalog, the search for damage never ends, so the lack of room is the real cause.
-        if let Err(full @ Reason::NoFreeSlot { .. }) = written {
-            return Err(full);
+        // And a slot is not shown as held for a cause while its turn to be written has yet to come.
+        if let Err(first @ (Reason::NoFreeSlot { .. } | Reason::CatchingUp { .. })) = written {
+            return Err(first);
         }
         usable?;
         let slot = written?;

@@ -46,8 +46,8 @@ fn a_count_that_the_bytes_do_not_bear_out_allocates_nothing_like_it() {
         snapshots: vec![Snapshot { lsn: Lsn(1), bytes: Vec::new() }],
     };
     let bytes = record.encode().unwrap();
-    // The counts of slots, names and snapshots, and after a position the snapshot's length.
-    assert_eq!(bytes[6..], [0, 0, 1, 1, 0]);
+    // The counts of slots, names and snapshots, after a position the snapshot's length, and no membership.
+    assert_eq!(bytes[6..], [0, 0, 1, 1, 0, 0]);
     for count_at in [6, 7, 8, 10] {
         let huge = [&bytes[..count_at], &[0xFF; 8], &[0x7F], &bytes[count_at + 1..]].concat();
         assert_eq!(quickly(|| Record::decode(&huge)), Err(Unreadable::Damaged));

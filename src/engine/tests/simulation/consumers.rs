@@ -238,6 +238,9 @@ impl Cluster {
         node.place(slot.index).now.state.confirmed = slot.state.confirmed;
         if is_its_own {
             self.note_confirmation(&node, &slot.state);
+            // It has thereby confirmed the fork too, which a new worker logs until the walsender has judged.
+            let fork = (node.position(probation.fork.lsn.min(position)), slot.state.two_phase_at);
+            self.facts(&slot.state).confirmations.push(fork);
         }
         drop(node);
         match self.run(at, connection.pid, |world| (probation.judge(world, &slot), ask::nudge(world)).0)? {
