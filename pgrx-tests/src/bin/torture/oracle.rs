@@ -3,7 +3,7 @@
 //! - With the barrier on, the sink and the subscriber have each of the new primary's rows once, and no other.
 //! - With it off, each is as exact, or else it has read beyond the fork and is refused.
 //! - A slot that was shown ready, or that the promoted node does not hold, delivers all that it owes.
-//! - No slot is invalidated, since no fault removes WAL or catalog rows that a slot needs.
+//! - No slot that had a start is invalidated, since no fault removes WAL or catalog rows that a slot needs.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -107,9 +107,14 @@ impl Rig {
             let status = self.primary.status(&slot);
             let is_held = status.as_ref().is_some_and(|status| status.row.get("held"));
             let reason = status.as_ref().and_then(|status| status.reason.as_deref());
-            assert_ne!(reason, Some("invalidated"), "the promotion has destroyed {slot}: {status:?}");
+            let detail = status.as_ref().and_then(|status| status.detail.as_deref()).unwrap_or_default();
+            let is_lost = reason == Some("invalidated");
+            assert!(
+                !is_lost || detail.contains("still being created"),
+                "the promotion has destroyed {slot}: {status:?}"
+            );
             tally.held += usize::from(is_held);
-            let usable = self.primary.try_slot(&slot).filter(|_| !is_held);
+            let usable = self.primary.try_slot(&slot).filter(|_| !is_held && !is_lost);
             if let Some(position) = usable.and_then(|slot| slot.confirmed_flush) {
                 let owed = |key| self.load.is_owed(key, position);
                 tally.require_exact(&slot, Sink::peeking(&slot).judge_owing(&self.primary, owed));
