@@ -65,15 +65,23 @@ impl Node {
     /// Waits until this standby holds a lease.
     #[track_caller]
     pub fn wait_covered(&self) {
-        wait_until(&format!("{} holds a lease", self.name()), || {
-            self.get("select covered_until is not null from slotguard.stats")
-        });
+        wait_until(&format!("{} holds a lease", self.name()), || self.is_covered());
+    }
+
+    fn is_covered(&self) -> bool {
+        self.get("select covered_until is not null from slotguard.stats")
     }
 
     /// Waits for the lease of a standby that has just begun to stream from `upstream`, if their settings
     /// give it one.
     #[track_caller]
     pub(crate) fn wait_covered_by(&self, upstream: &Node) {
+        if self.asks_for_lease(upstream) {
+            self.wait_covered();
+        }
+    }
+
+    fn asks_for_lease(&self, upstream: &Node) -> bool {
         let takes_part = "select current_setting('slotguard.barrier', true) = 'auto' \
                             and current_setting('slotguard.enabled', true) = 'on' \
                             and current_setting('wal_receiver_status_interval') <> '0' \
@@ -84,13 +92,7 @@ impl Node {
         };
         let has_target = "select bool_or(setting <> '') from pg_settings \
                           where name ~ '^recovery_target(_(lsn|name|time|xid))?$'";
-        if takes_part(self)
-            && takes_part(upstream)
-            && !upstream.in_recovery()
-            && !self.get::<bool>(has_target)
-        {
-            self.wait_covered();
-        }
+        takes_part(self) && takes_part(upstream) && !upstream.in_recovery() && !self.get::<bool>(has_target)
     }
 
     /// Ends this primary's doubt, for a scenario that is about something else.
@@ -124,10 +126,14 @@ impl Node {
     }
 
     /// The usual failover: this standby gets all of the primary's WAL, the primary dies, and this
-    /// node is promoted. It does not wait for slotguard.
+    /// node is promoted. It does not wait for the copies.
     #[track_caller]
     pub fn take_over_from(&self, primary: &Node) {
         self.catch_up(primary);
+        // A standby that has just been restarted has yet to get its lease. In some scenarios it cannot.
+        if self.asks_for_lease(primary) {
+            crate::wait::poll(std::time::Duration::from_secs(3), || self.is_covered().then_some(()));
+        }
         primary.kill();
         self.promote();
     }
