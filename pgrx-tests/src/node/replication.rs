@@ -121,7 +121,10 @@ impl Node {
     /// What `pg_ctl promote --no-wait` does.
     #[track_caller]
     pub fn request_promotion(&self) {
-        self.write_file("promote", "");
+        // The server looks for the file at any SIGUSR1, and removes it, so it must be whole when it appears.
+        self.write_file("promote.new", "");
+        std::fs::rename(self.data().join("promote.new"), self.data().join("promote"))
+            .expect("rename the file");
         self.postmaster().signal(Signal::USR1);
     }
 

@@ -239,7 +239,10 @@ fn stale_records_mend_and_cost_nothing_at_promotion() {
     let (a, b) = guarded_pair(&cluster);
     let c = cluster.standby("c", &a);
     c.wait_ready("s");
+    // Or c would hold its consumers for b, which stays with a.
+    a.reload(&[("slotguard.barrier", "")]);
     a.write(1..=10);
+    sync(&c, &a);
     a.configure(&[("shared_preload_libraries", "")]);
     a.restart();
 

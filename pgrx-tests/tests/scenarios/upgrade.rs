@@ -42,6 +42,7 @@ fn extension_version(node: &Node) -> String {
 }
 
 #[test]
+#[cfg_attr(not(feature = "old-release"), ignore = "needs UPGRADE=1, which builds release 0.1.0")]
 fn a_standby_streams_undisturbed_from_a_primary_on_the_old_release() {
     let cluster = Cluster::new();
     let (a, b) = old_pair(&cluster);
