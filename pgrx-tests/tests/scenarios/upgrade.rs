@@ -49,6 +49,7 @@ fn a_standby_streams_undisturbed_from_a_primary_on_the_old_release() {
     install(&cluster, &b);
     b.restart();
     b.catch_up(&a);
+    a.wait_for_log("slot \"s\" is ready for failover");
     let (walreceiver, logged) = (b.backend("walreceiver"), a.log().len());
 
     a.write(1..=3);
