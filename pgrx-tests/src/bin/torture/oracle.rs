@@ -113,6 +113,9 @@ impl Rig {
                 !is_lost || detail.contains("still being created"),
                 "the promotion has destroyed {slot}: {status:?}"
             );
+            if is_lost {
+                self.drop_when_released(&slot);
+            }
             tally.held += usize::from(is_held);
             let usable = self.primary.try_slot(&slot).filter(|_| !is_held && !is_lost);
             if let Some(position) = usable.and_then(|slot| slot.confirmed_flush) {
