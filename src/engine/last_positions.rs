@@ -26,8 +26,12 @@ pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
     for slot in world.slots() {
         let has_moved = |entry: &&mut Entry| entry.state.confirmed < slot.state.confirmed;
         let Some(entry) = entries.remove(&slot.name()).filter(has_moved) else { continue };
+        let local = slots::with_tag(world, slot);
+        // Its walsender has yet to judge this confirmation, which may be from the old timeline.
+        let is_unjudged =
+            slots::tested_fork(world, &local).is_some_and(|fork| fork.is_passed(slot.state.confirmed));
         // The position means something else in a slot that was made again, or whose two_phase has changed.
-        if digest(&recorder::entry(world, &slots::with_tag(world, slot), false)) == digest(entry) {
+        if !is_unjudged && digest(&recorder::entry(world, &local, false)) == digest(entry) {
             entry.state.confirmed = slot.state.confirmed;
             moved.push((*entry, slot));
         }

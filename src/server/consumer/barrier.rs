@@ -213,6 +213,10 @@ impl<'a> Wait<'a> {
         }
         // A walsender outlives the other processes, and the shutdown checkpoint waits for it.
         if waited >= SHUTDOWN_GRACE && !ask::is_running(NODE) && server::is_stopping() {
+            // This sets the timer that ends the process if the client does not take the error.
+            if matches!(self.waiter, Waiter::Streaming(_)) {
+                crate::server::shutdown::on_turn();
+            }
             Error::ShuttingDown.message().fatal();
         }
         self.pause(awaited, is_over);

@@ -112,9 +112,10 @@ fn start_stream() {
         positions::admit(name, lease::state::check_doubt(name));
     }
     positions::note_admitted(&local);
+    // At exit these run in the other order: a last confirmation is judged, and then logged.
+    shutdown::on_logical_stream();
     positions::begin_stream();
     senders::use_logical_slot(&local.slot);
-    shutdown::on_logical_stream();
     STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
     if is_protected {
