@@ -103,9 +103,7 @@ pub fn free_until(world: &dyn World, local: &LocalSlot) -> Lsn {
 /// standbys have been told to forget the fork.
 pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
     let written = tags::update(world, slot, |tag| {
-        if tag.is_recorded() {
-            tags::mark_recorded(world, tag, slot);
-        }
+        tags::adopt(world, tag, slot);
         tag.unconfirmed = tag.fork.take_if(|_| is_consumer).or(tag.unconfirmed).filter(|_| world.enabled());
     });
     warn_if_failed(world, written);
@@ -114,9 +112,7 @@ pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
 /// From now on any position is admitted.
 pub fn forget_fork(world: &dyn World, slot: &Slot) -> Result<(), Fault> {
     tags::update(world, slot, |tag| {
-        if tag.is_recorded() {
-            tags::mark_recorded(world, tag, slot);
-        }
+        tags::adopt(world, tag, slot);
         (tag.fork, tag.unconfirmed) = (None, None);
     })
 }

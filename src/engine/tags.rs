@@ -55,6 +55,13 @@ pub fn mark_recorded(world: &dyn World, tag: &mut Tag, slot: &Slot) {
     }
 }
 
+/// [`mark_recorded`], for a tag that may have come through a promotion. One that no record names stays as it is.
+pub fn adopt(world: &dyn World, tag: &mut Tag, slot: &Slot) {
+    if tag.is_recorded() {
+        mark_recorded(world, tag, slot);
+    }
+}
+
 /// Changes the slot's tag, or a new one with a new identity if it has none. Does nothing if the slot
 /// is gone.
 pub fn update(world: &dyn World, slot: &Slot, edit: impl FnOnce(&mut Tag)) -> Result<(), Fault> {

@@ -307,11 +307,7 @@ impl Recorder {
             // The copy on disk may be in a state whose catalog is gone. Only the anchor's records make up for that.
             let adopted = world.save_slot(&local.slot).and_then(|()| {
                 // Another process may have written it since, and the slot have been dropped and made again.
-                tags::update(world, &local.slot, |tag| {
-                    if tag.is_recorded() {
-                        tags::mark_recorded(world, tag, &local.slot);
-                    }
-                })
+                tags::update(world, &local.slot, |tag| tags::adopt(world, tag, &local.slot))
             });
             if let Err(fault) = adopted {
                 world.report(&fault);
