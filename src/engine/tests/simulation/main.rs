@@ -78,7 +78,8 @@ const AT_LEAST: &[(&str, u64)] = &[
 ];
 
 fn number(variable: &str) -> Option<u64> {
-    env::var(variable).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
+    let text = env::var(variable).ok().filter(|text| !text.is_empty())?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
 }
 
 fn simulate(seed: u64, mistake: Option<&'static str>, is_told: bool) -> Result<Cluster, Broken> {
