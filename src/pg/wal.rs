@@ -88,6 +88,16 @@ pub fn end_of_records() -> Lsn {
     end
 }
 
+/// Makes the physical walsenders look for new WAL. On older minors of 16 and later one misses a flush between its last
+/// look and its sleep, and then sends nothing until its standby next speaks.
+pub fn wake_senders() {
+    // SAFETY: only wakes processes.
+    #[cfg(not(feature = "pg15"))]
+    unsafe {
+        pg_sys::WalSndWakeup(true, false)
+    };
+}
+
 /// Where the newest checkpoint or restartpoint began, be it finished or not.
 pub fn redo() -> Lsn {
     // SAFETY: reads shared memory under a spinlock.

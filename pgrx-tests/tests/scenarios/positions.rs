@@ -11,8 +11,9 @@ use crate::fixtures::sync;
 fn diverged(cluster: &Cluster) -> (Node, Lsn) {
     let (a, b, link) = linked_pair(cluster, "");
     let ahead = diverge(&a, &b, &link, 99);
-    // No record of the new timeline can end at that position by chance.
-    b.sql("select pg_logical_emit_message(false, 'p', repeat('x', 3000))");
+    // One record reaches well past that position, so none ends there by chance, and the keys all come after it.
+    let length = ahead.0 - b.fork().0 + 3000;
+    b.sql(format!("select pg_logical_emit_message(false, 'p', repeat('x', {length}))"));
     b.write(1..=3);
     assert!(ahead < b.insert_lsn());
     (b, ahead)

@@ -49,6 +49,7 @@ pub struct Wait<'a> {
     waiter: Waiter<'a>,
     began: Instant,
     kept_alive: Instant,
+    woke_senders: Instant,
     has_input: bool,
     has_slept_for_standbys: bool,
     has_told: bool,
@@ -110,6 +111,7 @@ impl<'a> Wait<'a> {
             waiter,
             began,
             kept_alive: began,
+            woke_senders: began,
             has_input: false,
             has_slept_for_standbys: false,
             has_told: false,
@@ -210,6 +212,10 @@ impl<'a> Wait<'a> {
         }
         if waited >= REPORT_AFTER {
             self.report(awaited);
+        }
+        if awaited == Awaited::Standbys && self.woke_senders.elapsed() >= TICK {
+            self.woke_senders = Instant::now();
+            wal::wake_senders();
         }
         // A walsender outlives the other processes, and the shutdown checkpoint waits for it.
         if waited >= SHUTDOWN_GRACE && !ask::is_running(NODE) && server::is_stopping() {
