@@ -23,13 +23,31 @@ impl Target {
     /// replay's does, so a horizon that is not seen here is one that replay will apply itself.
     fn place(&self, world: &dyn World, slot: &mut Slot) {
         let raised = world.shared().replay.horizon().filter(|_| world.in_recovery()).unwrap_or(Xid::NONE);
-        (slot.state, slot.synced) = (self.state, self.synced);
-        slot.effective_catalog_xmin = self.state.catalog_xmin.raised_to(raised);
+        let state = if self.leaves_positions(world, slot) {
+            self.state.with_positions_of(&slot.state)
+        } else {
+            self.state
+        };
+        (slot.state, slot.synced) = (state, self.synced);
+        slot.effective_catalog_xmin = state.catalog_xmin.raised_to(raised);
+        if world.per_slot()[slot.index].served.is_streaming(slot) && state.is_valid() {
+            slot.state.catalog_xmin = slot.effective_catalog_xmin;
+        }
+    }
+
+    /// Whether a consumer streams from this very slot, whose positions are then its walsender's and replay's to move.
+    fn leaves_positions(&self, world: &dyn World, slot: &Slot) -> bool {
+        let (served, old, new) = (&world.per_slot()[slot.index].served, &slot.state, &self.state);
+        served.is_streaming(slot)
+            && served.id(old) == Some(self.tag.id)
+            && old.is_usable()
+            && new.is_usable()
+            && (old.plugin == new.plugin && old.same_two_phase(new))
     }
 
     fn install(&self, world: &dyn World, slot: &mut Slot) {
         self.place(world, slot);
-        world.per_slot()[slot.index].set_copy(Some(&self.state));
+        world.per_slot()[slot.index].set_copy(Some(&slot.state));
     }
 
     /// Whether `local` is all that it is to be.
@@ -74,7 +92,7 @@ impl Target {
             return Ok(None);
         }
         let new = world.change_slot(&old, &mut |slot| {
-            is_placed = slot.state == old.state;
+            is_placed = slot.state == old.state || self.leaves_positions(world, slot);
             if is_placed {
                 self.install(world, slot);
             }

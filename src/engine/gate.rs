@@ -144,6 +144,7 @@ pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
         _ if !world.enabled() => Ok(()),
         Tagged::Unreadable(problem) => Err(Refusal::TagUnreadable(Fault::new(problem))),
         _ if !world.in_recovery() => Ok(()),
+        _ if world.per_slot()[local.slot.index].served.is_streaming(&local.slot) => Ok(()),
         // The server has refused a synced slot to everybody but its own sync.
         _ if is_recorded && !local.slot.synced => Err(Refusal::CopyInRecovery(name)),
         _ => {

@@ -12,6 +12,7 @@
 //! | `takeover` | the worker, once recovery is over | makes each slot this primary's own, or holds it |
 //! | [`replay`] | the startup process | points the records out, and moves the copies' horizon |
 //! | [`gate`] | each consumer's process | refuses a consumer that would get a wrong stream |
+//! | [`serving`] | logical walsenders, on a standby | streams from a copy, under a claim on the primary's slot |
 //! | [`last_positions`] | logical walsenders, as they exit | logs what consumers confirm during a shutdown |
 //! | [`confirmations`] | a subscription's workers | confirms to the publisher only what the quorum has |
 //! | [`lease`] | walsenders, walreceivers, consumers | tells a promoted standby whether it has all that consumers have seen |
@@ -35,6 +36,7 @@ mod prerequisites;
 mod recorder;
 mod records;
 pub mod replay;
+pub mod serving;
 pub mod shared;
 pub mod slots;
 pub mod tags;

@@ -8,6 +8,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use slotguard_model::peek::{self, Mention};
 use slotguard_model::record::Record;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Timeline, Xid};
@@ -46,6 +47,11 @@ pub fn on_record(world: &dyn World, event: PrimaryEvent<'_>, start: Lsn, end: Ls
     replay.first.set_if_none(start);
     replay.first_unread.set_if_none(start);
     if let PrimaryEvent::Record(payload) = event
+        && replay.has_served.get()
+    {
+        move_served_copies(world, payload, end);
+    }
+    if let PrimaryEvent::Record(payload) = event
         && let Some(horizon) = Record::peek_horizon(payload)
         && replay.horizon() != Some(horizon)
     {
@@ -54,6 +60,29 @@ pub fn on_record(world: &dyn World, event: PrimaryEvent<'_>, start: Lsn, end: Ls
     if replay.is_archive_recovery.get() && !replay.is_resting.get() {
         world.wake_worker();
     }
+}
+
+/// `record`, which ends at `end`, may be about a copy that a consumer streams from. Its walsender must learn of another
+/// consumer's confirmations before replay gets to the pruning that they allow.
+fn move_served_copies(world: &dyn World, record: &[u8], end: Lsn) {
+    let per_slot = world.per_slot();
+    world.change_each_slot(&mut |slot| {
+        let served = &per_slot[slot.index].served;
+        let Some(id) = served.id(&slot.state) else { return };
+        match peek::mention(record, &slot.name()) {
+            Mention::Nothing => {}
+            Mention::Entry(entry) if entry.id == id && entry.state.is_valid() => {
+                served.recorded.raise(entry.state.confirmed);
+                if entry.state.same_two_phase(&slot.state)
+                    && entry.state.confirmed <= end
+                    && entry.held.is_none()
+                {
+                    slot.state.confirmed = slot.state.confirmed.max(entry.state.confirmed);
+                }
+            }
+            Mention::Entry(_) | Mention::Gone => served.recorded.raise(Lsn::MAX),
+        }
+    });
 }
 
 /// From this record on, the primary may prune the catalog up to `horizon`. Replay would get there
@@ -71,6 +100,10 @@ fn move_horizon(world: &dyn World, horizon: Xid) {
             (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon);
         } else if per_slot[slot.index].has_copy(&slot.state) {
             slot.effective_catalog_xmin = slot.effective_catalog_xmin.raised_to(horizon);
+            // A walsender sets the horizon that is in force from this one, and would move it back.
+            if per_slot[slot.index].served.is_streaming(slot) {
+                slot.state.catalog_xmin = slot.effective_catalog_xmin;
+            }
         }
     });
     world.recompute_horizons();

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU8, AtomicU32, AtomicU64};
 
 use slotguard_model::fork::Fork;
-use slotguard_model::slot::SlotState;
+use slotguard_model::slot::{Slot, SlotId, SlotState};
 use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
 use zerocopy::FromBytes;
 
@@ -55,6 +55,8 @@ pub struct ReplayState {
     pub applied: AtomicLsn,
     /// The follower has records waiting, and will come for them within a tick without being woken.
     pub is_resting: Flag,
+    /// Some copy has been served since the server started.
+    pub has_served: Flag,
 }
 
 impl ReplayState {
@@ -132,6 +134,7 @@ pub struct PerSlot {
     pub tag_version: AtomicU32,
     /// On a standby: the slot here follows the records, so replay may raise its horizon.
     pub copy: Fingerprint,
+    pub served: ServedCopy,
     /// A user's slot here has been decoded from during recovery. Its position is then one of this node's
     /// history, even if it has streamed on past the promotion.
     pub decoded_in_recovery: Fingerprint,
@@ -145,6 +148,40 @@ pub struct PerSlot {
     /// The slot whose consumer has been refused, and when.
     refused: Fingerprint,
     refused_at: AtomicTime,
+}
+
+/// Marks a copy that a consumer streams from, and that is therefore not where the follower has left it. The mark is set
+/// and removed within an edit of the slot, and outlasts the stream until the follower has looked.
+#[derive(Default, FromBytes)]
+pub struct ServedCopy {
+    name: Fingerprint,
+    id: AtomicU64,
+    pid: AtomicI32,
+    /// The furthest confirmed position in a record that has been replayed since. `Lsn::MAX` if the slot is gone.
+    pub recorded: AtomicLsn,
+}
+
+impl ServedCopy {
+    pub fn begin(&self, slot: &Slot, id: SlotId) {
+        self.recorded.set(Lsn::NONE);
+        self.id.store(id.0, SeqCst);
+        self.pid.store(slot.active_pid.unwrap_or_default(), SeqCst);
+        self.name.set(Some(slot.name()));
+    }
+
+    /// The identity of the slot, if it is marked.
+    pub fn id(&self, state: &SlotState) -> Option<SlotId> {
+        self.name.matches(state.name).then(|| SlotId(self.id.load(SeqCst)))
+    }
+
+    /// Whether the stream is still running.
+    pub fn is_streaming(&self, slot: &Slot) -> bool {
+        self.name.matches(slot.name()) && slot.active_pid == Some(self.pid.load(SeqCst))
+    }
+
+    pub fn end(&self) {
+        self.name.set(None::<Name>);
+    }
 }
 
 /// A flag on a slot. A mere boolean would pass to another slot that took the same place in the array.
@@ -179,11 +216,14 @@ impl PerSlot {
 
     pub fn set_copy(&self, state: Option<&SlotState>) {
         self.copy.set(state.map(|state| (state.name, state.restart, state.confirmed)));
+        if state.is_none() {
+            self.served.end();
+        }
     }
 
-    /// Whether this is the copy that the follower keeps here, where the follower has left it.
+    /// Whether this is the copy that the follower keeps here, where the follower or a stream has left it.
     pub fn has_copy(&self, state: &SlotState) -> bool {
-        self.copy.matches((state.name, state.restart, state.confirmed))
+        self.copy.matches((state.name, state.restart, state.confirmed)) || self.served.id(state).is_some()
     }
 
     /// Says that the standbys get the slot, as `digest` describes it, with the WAL up to `lsn`.
@@ -223,6 +263,10 @@ impl AtomicLsn {
 
     pub fn set(&self, lsn: Lsn) {
         self.0.store(lsn.0, SeqCst);
+    }
+
+    pub fn raise(&self, lsn: Lsn) {
+        self.0.fetch_max(lsn.0, SeqCst);
     }
 
     pub fn take(&self) -> Option<Lsn> {

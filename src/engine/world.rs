@@ -294,6 +294,8 @@ pub trait Settings {
     fn filter(&self) -> Rc<Filter>;
     /// `slotguard.on_divergence` is `error`.
     fn refuses_divergence(&self) -> bool;
+    /// `slotguard.serve_on_standby`, where the server can decode during recovery.
+    fn serves_on_standby(&self) -> bool;
     /// The setting of the server's under which this node could not start again with a logical slot.
     fn obstacle(&self) -> Option<Reason>;
     /// `sync_replication_slots`.

@@ -92,24 +92,22 @@ pub fn owner(local: &LocalSlot, replayed: &ReplayedSlots, server_sync: bool) -> 
 /// The state that a copy is to have.
 ///
 /// The local slot can be ahead of its record: it was saved later than the follower's state before a restart,
-/// or this node was the primary. It then keeps its positions, so that they never move back, unless they lie
-/// beyond `history_end`, in WAL that this node will never have.
+/// or this node was the primary, or has served the slot's consumer. It then keeps its positions, so that they never
+/// move back, unless they lie beyond `history_end`, in WAL that this node will never have.
 pub fn wanted(entry: &Entry, local: Option<&LocalSlot>, history_end: Lsn) -> SlotState {
     if let Some(cause) = entry.state.invalidated {
         return entry.state.invalidated_by(cause);
     }
-    let ahead = local.filter(|local| {
-        local.tagged.id() == Some(entry.id)
-            && local.state().covers(&entry.state)
-            && local.state().confirmed <= history_end
-    });
-    ahead.map_or(entry.state, |local| entry.state.with_positions_of(local.state()))
+    let same =
+        local.filter(|local| local.tagged.id() == Some(entry.id) && local.state().confirmed <= history_end);
+    same.map_or(entry.state, |local| restored(&entry.state, local.state()))
 }
 
 /// The state that a primary's own slot is to have after a restart, given its last record.
 ///
 /// The server saves positions lazily, but a change of two_phase at once. Where that differs, the
-/// slot is the newer of the two.
+/// slot is the newer of the two. Otherwise each position is the further one: the server moves each on its own, once
+/// the confirmed position allows that.
 pub fn restored(local: &SlotState, recorded: &SlotState) -> SlotState {
     if !(local.is_usable() && recorded.is_usable() && local.same_two_phase(recorded)) {
         return *local;
@@ -204,6 +202,12 @@ mod tests {
         assert_eq!(wanted(&recorded, Some(&local(&ahead, &copy)), Lsn(80)), recorded.state);
         let again = Entry { id: SlotId(2), ..recorded };
         assert_eq!(wanted(&again, Some(&local(&ahead, &copy)), Lsn::MAX), recorded.state);
+    }
+
+    #[test]
+    fn a_served_copy_gets_the_further_of_each_position() {
+        let served = local(&state("s", 10, 90), &tagged(TagKind::Copy));
+        assert_eq!(wanted(&entry("s", 30, 50), Some(&served), Lsn::MAX), state("s", 30, 90));
     }
 
     #[test]

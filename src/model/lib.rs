@@ -7,9 +7,10 @@
 //! slotguard's files, and `format1` reads what release 0.1.0 wrote.
 //!
 //! The rest serves consumers and settings: [`barrier`] and [`quorum`], [`fork`], [`prepared`],
-//! [`filter`] and [`conninfo`].
+//! [`claim`], [`filter`] and [`conninfo`].
 
 pub mod barrier;
+pub mod claim;
 pub mod command;
 pub mod conninfo;
 pub mod copy;
@@ -19,6 +20,7 @@ mod format1;
 pub mod lease;
 pub mod logged;
 pub mod pace;
+pub mod peek;
 pub mod prepared;
 pub mod quorum;
 pub mod reason;

@@ -42,6 +42,12 @@ pub fn command() -> Vec<u8> {
     unsafe { sys::bytes(pg_sys::debug_query_string) }.trim_ascii().to_vec()
 }
 
+/// The name of the database that the client has connected to.
+pub fn database() -> Vec<u8> {
+    // SAFETY: null or a C string, which is copied at once.
+    unsafe { sys::bytes(sys::slotguard_client_database()) }.to_vec()
+}
+
 pub fn application_name() -> Name {
     // SAFETY: null or a C string, which is copied at once.
     Name::truncated(unsafe { sys::bytes(pg_sys::application_name) })
@@ -133,11 +139,41 @@ pub fn serve(decoding: Decoding<'_>, has_input: bool) {
     }
 }
 
-/// Queues a keepalive, from a walsender that is streaming, with the position that it has sent up to.
-pub fn send_keepalive() {
+/// How far this walsender has sent, or decoded.
+pub fn sent() -> Lsn {
     // SAFETY: the global is null or this process's own entry.
-    let Some(sender) = (unsafe { pg_sys::MyWalSnd.as_ref() }) else { return };
-    let (position, now) = (sender.sentPtr.to_be_bytes(), crate::server::now().0.to_be_bytes());
+    unsafe { pg_sys::MyWalSnd.as_ref() }.map_or(Lsn::NONE, |sender| Lsn(sender.sentPtr))
+}
+
+/// The flush position in the last status message of this walsender's client. It may be from an earlier stream.
+pub fn confirmed() -> Lsn {
+    // SAFETY: the global is null or this process's own entry.
+    unsafe { pg_sys::MyWalSnd.as_ref() }.map_or(Lsn::NONE, |sender| Lsn(sender.flush))
+}
+
+/// Makes [`confirmed`] say nothing until the next status message.
+pub fn forget_confirmed() {
+    with_own_entry(|sender| sender.flush = 0);
+}
+
+/// Keeps synchronous_standby_names from counting this walsender, until the next reload.
+pub fn stand_aside_from_synchronous() {
+    with_own_entry(|sender| sender.sync_standby_priority = 0);
+}
+
+fn with_own_entry(assign: fn(&mut pg_sys::WalSnd)) {
+    // SAFETY: the global is null or this process's own entry. The callers above assign one field, under its spinlock.
+    unsafe {
+        let sender = pg_sys::MyWalSnd;
+        if !sender.is_null() {
+            crate::lock::spinning(&raw mut (*sender).mutex, || assign(&mut *sender));
+        }
+    }
+}
+
+/// Queues a keepalive for `position`, from a walsender that is streaming.
+pub fn send_keepalive(position: Lsn) {
+    let (position, now) = (position.0.to_be_bytes(), crate::server::now().0.to_be_bytes());
     send_copy_data(&[&b"k"[..], &position, &now, &[0]].concat());
 }
 

@@ -49,6 +49,7 @@ declare! {
     constants {
         CLIENT_SOCKET: c_int = 0 == "FeBeWaitSetSocketPos";
         PORT_SOCKET_AT: usize = 0 == "offsetof(Port, sock)";
+        SNAPBUILD_START: c_int = -1 == "SNAPBUILD_START";
         SNAPBUILD_FULL_SNAPSHOT: c_int = 1 == "SNAPBUILD_FULL_SNAPSHOT";
         RESOURCE_MANAGERS: usize = 256 == "RM_MAX_ID + 1";
 

@@ -59,6 +59,41 @@ impl<'a> Decoding<'a> {
         unsafe { (*self.context).fast_forward }
     }
 
+    /// Whether prepared transactions are sent at their PREPARE.
+    pub fn is_two_phase(self) -> bool {
+        // SAFETY: the context is live.
+        unsafe { (*self.context).twophase }
+    }
+
+    /// Has the transactions sent that commit from `start` on. It takes effect only before the first record.
+    pub fn start_at(self, start: Lsn, two_phase_at: Lsn) {
+        let context = self.context;
+        // SAFETY: the context is live. A builder in its first state has handed out no snapshot, and the decoders take
+        // it from the context anew for each record.
+        unsafe {
+            assert!(sys::SnapBuildCurrentState((*context).snapshot_builder) == sys::SNAPBUILD_START);
+            sys::guarded(|| sys::slotguard_start_decoding_at(context, start.0, two_phase_at.0));
+        }
+    }
+
+    /// Keeps transactions from being sent before they end.
+    pub fn stream_nothing(self) {
+        // SAFETY: the context is live. Plugins clear this flag in the same way.
+        unsafe { (*self.context).streaming = false };
+    }
+
+    /// From here on, every change and every commit is passed over as if the plugin had filtered it by its origin.
+    pub fn skip_every_transaction(self) {
+        unsafe extern "C-unwind" fn always(
+            _context: *mut pg_sys::LogicalDecodingContext,
+            _origin: u16,
+        ) -> bool {
+            true
+        }
+        // SAFETY: the context is live, and has its own copy of the callbacks.
+        unsafe { (*self.context).callbacks.filter_by_origin_cb = Some(always) };
+    }
+
     /// Has `watcher` called before each message goes to the consumer. Once for a context.
     pub fn on_output(self, watcher: Watcher) {
         unsafe extern "C-unwind" fn write(

@@ -12,6 +12,7 @@ pub mod client;
 pub mod decoding;
 pub mod guc;
 pub mod hooks;
+pub mod libpq;
 pub mod lock;
 pub mod log;
 mod memory;

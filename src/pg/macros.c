@@ -61,7 +61,7 @@ do_nothing(void)
 {
 }
 
-/* Sets this process's latch after a while. It must be one in which the server uses no timeouts. */
+/* Sets this process's latch after a while. */
 void
 slotguard_wake_after(int milliseconds)
 {
@@ -69,7 +69,9 @@ slotguard_wake_after(int milliseconds)
 
 	if (timeout < 0)
 	{
-		InitializeTimeouts();
+		/* The server uses no timeouts in the walreceiver. */
+		if (MyBackendType == B_WAL_RECEIVER)
+			InitializeTimeouts();
 		timeout = RegisterTimeout(USER_TIMEOUT, do_nothing);
 	}
 	enable_timeout_after(timeout, milliseconds);
@@ -91,6 +93,29 @@ void
 slotguard_hang_up_after(int milliseconds)
 {
 	enable_timeout_after(RegisterTimeout(USER_TIMEOUT, hang_up), milliseconds);
+}
+
+/* The database that this process's client has connected to, with no look at the catalog. */
+const char *
+slotguard_client_database(void)
+{
+	return MyProcPort ? MyProcPort->database_name : NULL;
+}
+
+/* Gives a context that has decoded nothing yet another start, as StartupDecodingContext would have. */
+void
+slotguard_start_decoding_at(LogicalDecodingContext *context, XLogRecPtr start, XLogRecPtr two_phase_at)
+{
+	MemoryContext before = MemoryContextSwitchTo(context->context);
+	SnapBuild  *old = context->snapshot_builder;
+
+	context->snapshot_builder = AllocateSnapshotBuilder(context->reorder, InvalidTransactionId, start, false,
+#if PG_VERSION_NUM >= 170000
+														false,
+#endif
+														two_phase_at);
+	FreeSnapshotBuilder(old);
+	MemoryContextSwitchTo(before);
 }
 
 /* The start of the checkpoint record that pg_control names. */

@@ -108,6 +108,12 @@ unsafe extern "C-unwind" {
     pub safe fn slotguard_slot_control_lock() -> *mut pg_sys::LWLock;
     pub fn slotguard_wake_after(milliseconds: c_int);
     pub fn slotguard_hang_up_after(milliseconds: c_int);
+    pub fn slotguard_client_database() -> *const c_char;
+    pub fn slotguard_start_decoding_at(
+        context: *mut pg_sys::LogicalDecodingContext,
+        start: u64,
+        two_phase_at: u64,
+    );
     pub fn slotguard_last_checkpoint() -> u64;
     pub fn slotguard_set_report(
         code: c_int,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use once_cell::sync::Lazy;
 use pgrx::pg_sys;
 
+use crate::libpq::Socket;
 use crate::shmem::Signal;
 use crate::sys;
 
@@ -15,13 +16,20 @@ pub enum Awaited {
     Worker,
     Transaction,
     Replay,
+    Primary,
 }
 
 impl Awaited {
     fn event(self) -> u32 {
-        static EVENTS: Lazy<[u32; 4]> = Lazy::new(|| {
-            [c"SlotguardBarrier", c"SlotguardWorker", c"SlotguardTransaction", c"SlotguardReplay"]
-                .map(named_event)
+        static EVENTS: Lazy<[u32; 5]> = Lazy::new(|| {
+            [
+                c"SlotguardBarrier",
+                c"SlotguardWorker",
+                c"SlotguardTransaction",
+                c"SlotguardReplay",
+                c"SlotguardPrimary",
+            ]
+            .map(named_event)
         });
         EVENTS[self as usize]
     }
@@ -87,6 +95,33 @@ pub fn pause(
         }
         woken.events & pg_sys::WL_SOCKET_READABLE != 0
     }
+}
+
+/// [`pause`], until `socket` is ready in place of a broadcast.
+pub fn pause_for_socket(socket: Option<Socket>, awaited: Awaited, timeout: Duration) {
+    let (events, descriptor) = match socket {
+        Some(Socket { descriptor, to_write: true }) => (pg_sys::WL_SOCKET_WRITEABLE, descriptor),
+        Some(Socket { descriptor, to_write: false }) => (pg_sys::WL_SOCKET_READABLE, descriptor),
+        None => (0, -1),
+    };
+    let events = events | pg_sys::WL_LATCH_SET | pg_sys::WL_TIMEOUT | pg_sys::WL_EXIT_ON_PM_DEATH;
+    // SAFETY: this process's own latch. The server raises an error for a socket that is not open.
+    unsafe {
+        pg_sys::ResetLatch(pg_sys::MyLatch);
+        check_for_interrupts();
+        if !crate::process::reload_if_asked() {
+            let timeout = timeout.as_millis().max(1) as _;
+            pg_sys::WaitLatchOrSocket(pg_sys::MyLatch, events as i32, descriptor, timeout, awaited.event());
+        }
+        pg_sys::SetLatch(pg_sys::MyLatch);
+    }
+}
+
+/// Sets this process's latch after `delay`, in place of any earlier such request.
+pub fn wake_after(delay: Duration) {
+    let milliseconds = delay.as_micros().div_ceil(1000).clamp(1, i32::MAX as u128) as i32;
+    // SAFETY: the server has set up its timeouts in every backend, and the function does that in the walreceiver.
+    unsafe { sys::guarded(|| sys::slotguard_wake_after(milliseconds)) };
 }
 
 /// Has the next broadcast of `signal` set this process's latch. It is for a process that sleeps in a loop of the

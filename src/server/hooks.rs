@@ -10,7 +10,7 @@ use slotguard_pg::hooks::{
 use slotguard_pg::process::{self, Workers};
 use slotguard_pg::server::Preloading;
 
-use super::consumer::{commands, positions, session, stream, subscription, walsender};
+use super::consumer::{commands, session, stream, subscription, walsender};
 use super::node::NODE;
 use super::shared::Memory;
 use super::{fetcher, lease, subscriber, worker};
@@ -45,7 +45,7 @@ pub fn install(mode: Preloading) {
         before_reply: walsender::before,
         on_row: walsender::on_row,
         on_copy_done: stream::on_copy_done,
-        keepalive: |position| stream::keepalive(position).inspect(|&sent| positions::on_keepalive(sent)),
+        keepalive: walsender::keepalive,
         on_reply_time: walsender::on_reply_time,
     });
     sql::install(sql::Hooks { before_subscription_command: subscription::check });

@@ -22,6 +22,7 @@ static BARRIER_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(0);
 static FAILOVER_WINDOW: GucSetting<i32> = GucSetting::<i32>::new(120_000);
 static SHUTDOWN_TIMEOUT: GucSetting<i32> = GucSetting::<i32>::new(5000);
 static BARRIER_SUBSCRIPTIONS: GucSetting<bool> = GucSetting::<bool>::new(true);
+static SERVE_ON_STANDBY: GucSetting<bool> = GucSetting::<bool>::new(false);
 static ON_DIVERGENCE: GucSetting<OnDivergence> = GucSetting::<OnDivergence>::new(OnDivergence::Error);
 static TWO_PHASE_GUARD: GucSetting<Switch> = GucSetting::<Switch>::new(Switch::Auto);
 
@@ -121,6 +122,14 @@ pub fn define() {
         ),
         &BARRIER_SUBSCRIPTIONS,
     );
+    guc::define_bool(
+        label(
+            c"slotguard.serve_on_standby",
+            c"Lets a consumer stream from a guarded slot on this node while it is a standby.",
+            c"The standby claims the primary's slot, and passes the consumer's confirmations on. It needs PostgreSQL 16 or later.",
+        ),
+        &SERVE_ON_STANDBY,
+    );
     guc::define_choice(
         label(
             c"slotguard.on_divergence",
@@ -198,6 +207,15 @@ pub fn shutdown_timeout() -> Option<Duration> {
 
 pub fn barrier_subscriptions() -> bool {
     BARRIER_SUBSCRIPTIONS.get()
+}
+
+/// `slotguard.serve_on_standby`, whether or not the server can do that.
+pub fn wants_to_serve() -> bool {
+    enabled() && SERVE_ON_STANDBY.get()
+}
+
+pub fn serves_on_standby() -> bool {
+    wants_to_serve() && server::MAJOR >= 16
 }
 
 pub fn refuses_divergence() -> bool {

@@ -2,7 +2,7 @@
 //!
 //! The server waits until each walsender has sent all the WAL, and its client has confirmed exactly that position.
 //! A client that confirms only commits, or one byte more, never does. So the walsender of a guarded slot is ended
-//! after `slotguard.shutdown_timeout`, and that of a standby's backfill at once.
+//! after `slotguard.shutdown_timeout`, and that of a standby's backfill or claim at once.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use slotguard_model::record::Record;
 use slotguard_pg::log::Message;
 use slotguard_pg::{client, process, server, slots};
 
+use super::consumer::claimed;
 use super::node::{NODE, catch};
 use super::shared::memory;
 use super::{fetcher, settings};
@@ -46,6 +47,8 @@ pub fn on_turn() {
     }
     HAS_SEEN_SHUTDOWN.set(true);
     match slots::mine().filter(|slot| slot.state.is_logical()) {
+        // The standby's stream goes on without its claim.
+        Some(_) if claimed::is_claim() => client::hang_up_after(Duration::ZERO),
         Some(slot) => {
             let timeout = settings::shutdown_timeout().filter(|_| is_guarded(NODE, &with_tag(NODE, slot)));
             if let Some(timeout) = timeout {

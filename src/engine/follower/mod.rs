@@ -272,9 +272,20 @@ fn tend(world: &dyn World, local: &[LocalSlot], replayed: &ReplayedSlots) {
     let mut by_place = local.iter().peekable();
     for (index, place) in world.per_slot().iter().enumerate() {
         let here = by_place.next_if(|local| local.slot.index == index);
-        place.set_copy(
-            here.filter(|local| is_followed(local) || has_lost_its_tag(world, local)).map(LocalSlot::state),
-        );
+        let copy = here.filter(|local| is_followed(local) || has_lost_its_tag(world, local));
+        match copy.filter(|copy| place.served.id(copy.state()).is_some()) {
+            None => place.set_copy(copy.map(LocalSlot::state)),
+            Some(served) if served.slot.active_pid.is_some() => {}
+            // Its stream has ended. No other can begin during an edit.
+            Some(served) => {
+                world.change_slot(&served.slot, &mut |slot| {
+                    if slot.active_pid.is_none() {
+                        place.set_copy(Some(&slot.state));
+                        place.served.end();
+                    }
+                });
+            }
+        }
         if let Some(local) = here.filter(|local| local.is_recorded() || local.state().is_anchor()) {
             world.set_idle_clock(&local.slot, false);
         }

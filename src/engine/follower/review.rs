@@ -188,6 +188,8 @@ impl Review<'_> {
 
     fn write(&mut self, entry: &Entry, state: SlotState, copy: Option<&LocalSlot>) -> Result<(), Reason> {
         let world = self.world;
+        // The server refuses to decode from a synced slot in recovery, and Patroni drops one that has only the other flag.
+        let state = SlotState { failover: state.failover && !world.serves_on_standby(), ..state };
         let target = Target { state, tag: Tag::of_copy(entry, world.system_id()), synced: state.failover };
         let written = match copy {
             Some(copy) if target.is_met_by(world, copy) => return Ok(()),

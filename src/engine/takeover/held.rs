@@ -223,7 +223,9 @@ impl Progress {
         if now.state != *before.state() {
             self.early_consumer = now.active_pid;
         }
-        self.early_consumer.take_if(|pid| now.active_pid != Some(*pid));
+        // A stream that began on this standby had the old primary's word for its state, and waits for the takeover.
+        let is_served = review.world.per_slot()[now.index].served.is_streaming(now);
+        self.early_consumer.take_if(|pid| now.active_pid != Some(*pid) || is_served);
         self.early_consumer.map_or(Ok(()), |_| Err(review.not_yet.clone()))
     }
 

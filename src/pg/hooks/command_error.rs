@@ -16,9 +16,9 @@ use crate::memory::Switched;
 use crate::sys::Registered;
 
 pub struct Hooks {
-    /// None leaves the server's error as it is. This runs in the middle of errfinish, so it must not catch a server
-    /// error.
-    pub explain: fn() -> Option<Message>,
+    /// Gets the error's SQLSTATE. None leaves the error as it is. This runs in the middle of errfinish, so it must not
+    /// catch a server error.
+    pub explain: fn(pgrx::PgSqlErrorCode) -> Option<Message>,
 }
 
 static HOOKS: Registered<Hooks> = Registered::new();
@@ -47,7 +47,7 @@ unsafe extern "C-unwind" fn on_report(_argument: *mut c_void) {
         let _top = Switched::to_top();
         let error = pg_sys::CopyErrorData();
         if (*error).elevel == pgrx::PgLogLevel::ERROR as i32
-            && let Some(message) = (HOOKS.get().explain)()
+            && let Some(message) = (HOOKS.get().explain)((*error).sqlerrcode.into())
         {
             message.replace(&*error);
         }

@@ -97,9 +97,7 @@ impl Stream {
     /// Has `on_turn` called again after this long at the latest. On 16 and later an idle walreceiver
     /// would sleep for all of wal_receiver_status_interval.
     pub fn wake_after(&mut self, delay: Duration) {
-        let milliseconds = delay.as_micros().div_ceil(1000).clamp(1, c_int::MAX as u128) as c_int;
-        // SAFETY: only the walreceiver has a `Stream`, and the server sets no timeout in that process.
-        unsafe { sys::guarded(|| sys::slotguard_wake_after(milliseconds)) };
+        crate::wait::wake_after(delay);
     }
 }
 

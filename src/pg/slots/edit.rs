@@ -75,6 +75,11 @@ pub(super) fn change_at(_control: &Guard, index: usize, mut edit: impl FnMut(&mu
                 if fields(slot, index) != old {
                     return None;
                 }
+                // A walsender's candidate may be older than the new horizon, and would move it back.
+                if new.state.catalog_xmin != old.state.catalog_xmin {
+                    ((*slot).candidate_catalog_xmin, (*slot).candidate_xmin_lsn) =
+                        (pg_sys::InvalidTransactionId, 0);
+                }
                 if (new.state, new.synced) != (old.state, old.synced) {
                     store(slot, &new);
                 }

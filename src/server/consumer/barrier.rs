@@ -16,6 +16,7 @@ use crate::server::shared::memory;
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::timing::TICK;
 use slotguard_pg::decoding::Decoding;
+use slotguard_pg::libpq::Socket;
 use slotguard_pg::log::Message;
 use slotguard_pg::wait::{self, Awaited};
 use slotguard_pg::{client, server, slots, wal};
@@ -54,6 +55,8 @@ pub struct Wait<'a> {
     has_slept_for_standbys: bool,
     has_told: bool,
     asked: Option<Instant>,
+    /// For a wait on a standby: gives the socket of its claim.
+    claim: fn() -> Option<Socket>,
     /// What the last attempt was waiting for.
     pub waiting_for: String,
 }
@@ -116,6 +119,7 @@ impl<'a> Wait<'a> {
             has_slept_for_standbys: false,
             has_told: false,
             asked: None,
+            claim: || None,
             waiting_for,
         }
     }
@@ -136,6 +140,17 @@ impl<'a> Wait<'a> {
         let describe = || describe_wait(lsn, is_listed);
         self.sleep(Awaited::Standbys, is_listed, describe, || position() >= lsn);
         None
+    }
+
+    /// On a standby: a step of the wait for the primary's word.
+    pub fn for_primary(
+        &mut self,
+        claim: fn() -> Option<Socket>,
+        describe: impl FnOnce() -> String,
+        is_over: impl FnOnce() -> bool,
+    ) {
+        (self.claim, self.has_slept_for_standbys) = (claim, true);
+        self.sleep(Awaited::Primary, false, describe, is_over);
     }
 
     /// Returns whether the members have `lsn`, whatever the barrier's list says.
@@ -235,7 +250,7 @@ impl<'a> Wait<'a> {
                 // The server's own keepalives go by wal_sender_timeout, and the client's may be shorter.
                 if self.kept_alive.elapsed() >= KEEPALIVE_EVERY && !client::has_output() {
                     self.kept_alive = Instant::now();
-                    client::send_keepalive();
+                    client::send_keepalive(client::sent());
                 }
                 client::serve(decoding, self.has_input);
                 if stream::client_is_done() {
@@ -249,6 +264,14 @@ impl<'a> Wait<'a> {
             }
             _ if self.began.elapsed() >= TICK => client::exit_if_gone(),
             _ => {}
+        }
+        if awaited == Awaited::Primary {
+            // The client's socket is not watched, and so is read after each sleep.
+            self.has_input = true;
+            if !is_over() {
+                wait::pause_for_socket((self.claim)(), awaited, TICK);
+            }
+            return;
         }
         let timeout =
             settings::barrier_timeout().and_then(|timeout| timeout.checked_sub(self.began.elapsed()));
@@ -271,6 +294,10 @@ impl<'a> Wait<'a> {
                 Awaited::Worker => {
                     ("slotguard", "slotguard.status and slotguard.check() say why it has not.")
                 }
+                Awaited::Primary => (
+                    "slotguard",
+                    "A standby hands out only what the primary's barrier has passed. Run slotguard.check() on both.",
+                ),
                 _ if standbys::tally().is_none() => (
                     "slotguard.barrier",
                     "Bring the standby back, or wait: it is let go after slotguard.failover_window. slotguard.standbys shows the members.",

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::fmt::Display;
 
+use pgrx::PgSqlErrorCode;
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::gate::{self, Claim};
 use slotguard_engine::slots::{is_guarded, with_tag};
@@ -18,7 +19,8 @@ use slotguard_pg::log::Message;
 use slotguard_pg::{access, client, process};
 
 use super::barrier::{Wait, Waiter};
-use super::{positions, stream};
+use super::unserved::{self, Cause};
+use super::{claimed, positions, stream};
 use crate::server::error::{Error, OrRaise};
 use crate::server::lease::state as lease;
 use crate::server::node::NODE;
@@ -47,6 +49,9 @@ pub fn before(call: Call) {
         }
         Call::Get(name, _) | Call::Peek(name) | Call::Advance(name, _) => {
             positions::admit(name, gate::check_taken_over(NODE, name, false));
+            if let Some(refusal) = explain_use(name).or_else(|| explain_copy(name, Cause::NoStream)) {
+                refusal.error();
+            }
             // A client that peeks may confirm by getting the changes up to its position, and dropping them. The
             // server will refuse a slot that is in use.
             if let (Call::Advance(_, to) | Call::Get(_, Some(to)), Some(local)) = (call, find(name))
@@ -127,10 +132,32 @@ pub fn moves_slot() -> bool {
 
 /// A held slot has no plugin that could be loaded, and may have no slot on this node at all. Its consumer is to hear
 /// why it is held. One that hears that the slot does not exist may give up, or try to make it.
-pub fn explain_failed_start() -> Option<Message> {
+pub fn explain_failed_start(code: PgSqlErrorCode) -> Option<Message> {
     let Command::StartLogical { slot, .. } = Command::read(&client::command()) else { return None };
-    let refusal = gate::check_taken_over(NODE, slot, false).err().filter(|_| !stream::is_logical());
-    refusal.map(|refusal| Error::Refused(refusal).message())
+    if stream::is_logical() {
+        return None;
+    }
+    let is_synced = || NODE.find_slot(&slot).is_some_and(|slot| slot.synced);
+    match gate::check_taken_over(NODE, slot, false) {
+        Err(refusal) => Some(Error::Refused(refusal).message()),
+        Ok(()) if code == PgSqlErrorCode::ERRCODE_OBJECT_IN_USE => explain_use(slot),
+        Ok(()) if !settings::serves_on_standby() => explain_copy(slot, Cause::OldMajor),
+        Ok(()) if is_synced() => explain_copy(slot, Cause::Synced),
+        Ok(()) => None,
+    }
+}
+
+/// The server's own error for a slot that is in use names only a process of this node.
+fn explain_use(name: Name) -> Option<Message> {
+    let slot = NODE.find_slot(&name).filter(|_| !NODE.in_recovery())?;
+    let (standby, pid) = (claimed::claimant(&slot), slot.active_pid?);
+    (standby.is_some() || claimed::is_claim()).then(|| unserved::in_use(name, standby, pid))
+}
+
+/// For a consumer that counts on being served from a copy, and cannot be.
+fn explain_copy(name: Name, cause: Cause) -> Option<Message> {
+    let is_copy = || find(name).is_some_and(|local| local.is_recorded() || local.slot.synced);
+    (settings::wants_to_serve() && NODE.in_recovery() && is_copy()).then(|| cause.message(name))
 }
 
 /// A backup's checkpoint has begun. This lets the worker answer it with the whole set before the backup

@@ -7,10 +7,12 @@ use slotguard_engine::gate::{Claim, Refusal};
 use slotguard_engine::handed_out::{self, Recipient};
 use slotguard_engine::slots::with_tag;
 use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
 use slotguard_model::{Lsn, Name};
 use slotguard_pg::decoding::Output;
-use slotguard_pg::{access, process, slots};
+use slotguard_pg::{process, slots};
 
+use super::claimed::consumer_role;
 use super::stream;
 use crate::server::error::{Error, OrRaise};
 use crate::server::node::NODE;
@@ -35,7 +37,7 @@ fn hand_out(recipient: Recipient, position: Lsn) {
 /// The client is being told where the WAL ends, or where a new slot starts.
 pub fn tell_role(position: Lsn) {
     if handed_out::is_wanted(NODE) {
-        hand_out(Recipient::Role(access::role()), position);
+        hand_out(Recipient::Role(consumer_role()), position);
     }
 }
 
@@ -45,7 +47,7 @@ pub fn on_output(output: Output) {
     let is_wanted = probation.is_some() || !stream::is_logical();
     let Some(slot) = is_wanted.then(slots::mine).flatten() else { return };
     let way = if probation.is_some() { Recipient::Stream } else { Recipient::Peek };
-    let recipient = way(slot.name(), access::role());
+    let recipient = way(slot.name(), consumer_role());
     hand_out(recipient, output.position);
     hand_out(recipient, output.record);
     probation.iter_mut().for_each(|it| it.note_sent(output.position.max(output.record), output.length));
@@ -71,7 +73,7 @@ pub fn note_admitted(local: &LocalSlot) {
 }
 
 pub fn check(local: &LocalSlot, claim: Claim, position: Lsn) {
-    warn(admit(local.slot.name(), divergence::check(NODE, local, access::role(), claim, position)));
+    warn(admit(local.slot.name(), divergence::check(NODE, local, consumer_role(), claim, position)));
 }
 
 fn warn(excused: Option<Refusal>) {
@@ -81,11 +83,16 @@ fn warn(excused: Option<Refusal>) {
 /// A walsender is about to stream from the slot that it has acquired.
 pub fn begin_stream() {
     let local = slots::mine().map(|slot| with_tag(NODE, slot));
-    PROBATION.set(local.and_then(|local| Probation::begin(NODE, &local, access::role())));
+    PROBATION.set(local.and_then(|local| Probation::begin(NODE, &local, consumer_role())));
     // A client can confirm and leave in one go.
     if PROBATION.get().is_some() && !JUDGES_AT_EXIT.replace(true) {
         process::at_exit(|| drop(judge()));
     }
+}
+
+/// The fork that this stream's client has yet to confirm a position beyond.
+pub fn probation() -> Option<Fork> {
+    PROBATION.get().map(|probation| probation.fork)
 }
 
 pub fn end_stream() {

@@ -13,10 +13,11 @@ use slotguard_engine::{ask, divergence, gate};
 use slotguard_model::Lsn;
 use slotguard_model::slot::Slot;
 use slotguard_pg::decoding::{Decoding, DecodingId};
-use slotguard_pg::{server, slots};
+use slotguard_pg::{client, server, slots, wait};
 
-use super::barrier::{Wait, Waiter};
-use super::{commands, positions, stream};
+use super::barrier::{self, Wait, Waiter};
+use super::served::{self, Outcome};
+use super::{claimed, commands, positions, stream, walsender};
 use crate::server::error::OrRaise;
 use crate::server::lease::state as lease;
 use crate::server::node::NODE;
@@ -56,6 +57,7 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
     let decodes = is_clear || wait_until_clear(decoding, end);
     // The wait takes in the client's replies too.
     positions::check_confirmation();
+    served::check_confirmation();
     if SESSION.get().is_some_and(|session| session.has_early_fork) {
         decoding.keep_to(&NODE.history());
     }
@@ -64,13 +66,25 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
 
 fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
     let local = with_tag(NODE, slot);
-    positions::admit(slot.name(), gate::check_slot(NODE, &local));
+    if served::is_running() {
+        served::prepare(decoding);
+    } else {
+        positions::admit(slot.name(), gate::check_slot(NODE, &local));
+    }
     // A walsender has done this before it began to stream.
     if !stream::is_logical() && !server::in_recovery() && is_guarded(NODE, &local) {
         lease::check_doubt(slot.name()).or_raise();
     }
-    if divergence::tested_fork(NODE, &local).is_some() && (stream::is_logical() || !commands::moves_slot()) {
-        decoding.on_output(positions::on_output);
+    let is_tested = divergence::tested_fork(NODE, &local).is_some();
+    if served::is_running() || (is_tested && (stream::is_logical() || !commands::moves_slot())) {
+        decoding.on_output(|output| {
+            served::check();
+            positions::on_output(output);
+        });
+    }
+    if stream::is_logical() && claimed::is_claim() {
+        claimed::grant(decoding, positions::probation());
+        stream::limit_keepalives(Some(barrier::cleared()));
     }
     decoding.on_end(end);
     Session {
@@ -90,6 +104,24 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
     let Some(slot) = slots::mine() else { return true };
     let known = SESSION.get().filter(|session| session.decoding == decoding.id());
     let mut session = known.unwrap_or_else(|| begin(decoding, slot));
+    if served::is_running() {
+        SESSION.set(Some(session));
+        match served::wait_until_clear(decoding, end) {
+            Outcome::Clear(clear_to) => {
+                SESSION.set(Some(Session { clear_to, stamp: Some(stamp()), ..session }));
+                return true;
+            }
+            Outcome::ClientIsDone => return pass_over(),
+            Outcome::Promoted(local, start) => {
+                walsender::admit(&local, start);
+                (session.fork, session.stamp) = (divergence::free_until(NODE, &local), None);
+            }
+        }
+    }
+    if let Some(rest) = claimed::rest() {
+        client::serve(decoding, false);
+        wait::pause_for_socket(None, wait::Awaited::Standbys, rest);
+    }
     if end > session.fork {
         // An advance that JIT has compiled has not been tested, and its target is not known.
         if decoding.is_fast_forward() && !commands::moves_slot() {
@@ -129,11 +161,17 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
             session.clear_to = wait.for_wal(end).unwrap_or(Lsn::NONE);
         }
         if end <= session.clear_to {
-            SESSION.set(Some(Session { clear_to: session.clear_to.min(session.fork), ..session }));
+            let clear_to = session.clear_to.min(session.fork);
+            claimed::note_cleared(decoding, clear_to);
+            SESSION.set(Some(Session { clear_to, ..session }));
             return true;
         }
     }
-    // The record is being passed over, and the server will count it as sent.
+    pass_over()
+}
+
+/// The client has ended the stream, so the record is not decoded. The server will count it as sent all the same.
+fn pass_over() -> bool {
     stream::limit_keepalives(None);
     false
 }

@@ -6,6 +6,7 @@ use slotguard_engine::gate::Claim;
 use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
 use slotguard_model::command::{self, Command};
+use slotguard_model::copy::LocalSlot;
 use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
@@ -13,10 +14,10 @@ use slotguard_pg::{server, slots};
 
 use super::barrier::{self, Wait, Waiter};
 use super::stream::{self, STREAM, Stream};
-use super::{commands, positions, senders};
+use super::{claimed, commands, positions, senders, served, unserved};
 use crate::server::lease;
 use crate::server::node::NODE;
-use crate::server::shutdown;
+use crate::server::{settings, shutdown};
 
 thread_local! {
     /// The next row answers IDENTIFY_SYSTEM.
@@ -35,8 +36,10 @@ pub fn on_turn() {
                 senders::note_progress(progress);
             }
         }
+        Stream::Logical(_) if served::is_running() => served::on_turn(),
         Stream::Logical(told) => {
             positions::check_confirmation();
+            claimed::on_turn(positions::probation());
             if let Some(confirmed) = slots::my_confirmed().filter(|&confirmed| confirmed != told) {
                 STREAM.set(Stream::Logical(confirmed));
                 ask::nudge(NODE);
@@ -44,6 +47,11 @@ pub fn on_turn() {
         }
         Stream::Connecting | Stream::None => {}
     }
+}
+
+/// The position that a keepalive for `position` is to carry, if it is to be sent.
+pub fn keepalive(position: Lsn) -> Option<Lsn> {
+    stream::keepalive(position).map(served::keepalive).inspect(|&sent| positions::on_keepalive(sent))
 }
 
 pub fn on_reply_time(time: Timestamp) {
@@ -72,6 +80,8 @@ pub fn before(reply: Reply) {
         },
         Reply::CommandComplete => match Command::read(&client::command()) {
             Command::AlterSlot(name) => hold_for_record(&name),
+            // The consumer may go to another node as soon as it has this reply.
+            Command::StartLogical { .. } => served::end(),
             Command::DropSlot => {
                 ask::hurry(NODE);
                 // The client's next command may make the slot again.
@@ -82,6 +92,8 @@ pub fn before(reply: Reply) {
         Reply::ReadyForQuery => {
             lease::walsender::end_stream();
             positions::end_stream();
+            served::end();
+            claimed::end_stream();
             if stream::end() == Stream::Connecting {
                 senders::join();
                 if client::has_database() {
@@ -100,23 +112,42 @@ fn start_stream() {
         lease::walsender::start_stream();
         return STREAM.set(Stream::Physical(Progress::default()));
     };
-    let name = local.slot.name();
-    positions::admit(name, gate::check_slot(NODE, &local));
-    let is_protected = !server::in_recovery() && is_guarded(NODE, &local);
     let start = match Command::read(&client::command()) {
         Command::StartLogical { at, .. } => at,
         _ => Lsn::NONE,
     };
-    positions::check(&local, Claim::Start, start);
+    // At exit these run in the other order: a last confirmation is judged, and then logged.
+    shutdown::on_logical_stream();
+    let is_claim = claimed::is_claim();
+    if is_claim && server::in_recovery() {
+        unserved::not_primary().error();
+    } else if is_claim && !is_guarded(NODE, &local) {
+        unserved::not_guarded(local.slot.name()).error();
+    } else if server::in_recovery() && settings::serves_on_standby() && local.is_recorded() {
+        client::forget_confirmed();
+        served::begin(&local, start);
+    } else {
+        admit(&local, start);
+    }
+    senders::use_logical_slot(&local.slot);
+    STREAM.set(Stream::Logical(local.state().confirmed));
+    // A claim's first message is its grant.
+    if is_claim {
+        stream::limit_keepalives(None);
+    }
+}
+
+/// Takes a stream that starts at `start` through the gate.
+pub fn admit(local: &LocalSlot, start: Lsn) {
+    let name = local.slot.name();
+    positions::admit(name, gate::check_slot(NODE, local));
+    let is_protected = !server::in_recovery() && is_guarded(NODE, local);
+    positions::check(local, Claim::Start, start);
     if is_protected {
         positions::admit(name, lease::state::check_doubt(name));
     }
-    positions::note_admitted(&local);
-    // At exit these run in the other order: a last confirmation is judged, and then logged.
-    shutdown::on_logical_stream();
+    positions::note_admitted(local);
     positions::begin_stream();
-    senders::use_logical_slot(&local.slot);
-    STREAM.set(Stream::Logical(local.state().confirmed));
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
     if is_protected {
         stream::limit_keepalives(Some(barrier::cleared()));

@@ -25,6 +25,10 @@ impl Settings for Server {
         settings::refuses_divergence()
     }
 
+    fn serves_on_standby(&self) -> bool {
+        settings::serves_on_standby()
+    }
+
     fn obstacle(&self) -> Option<Reason> {
         settings::obstacle(memory().engine().replay.is_standby.get())
     }

@@ -482,6 +482,10 @@ impl Settings for Process<'_> {
         true
     }
 
+    fn serves_on_standby(&self) -> bool {
+        self.cluster.major > 15
+    }
+
     fn obstacle(&self) -> Option<Reason> {
         None
     }

@@ -1,0 +1,241 @@
+//! Serves a consumer on a standby, from the copy. The standby claims the primary's slot meanwhile.
+//!
+//! Its part of the safety argument:
+//!
+//! 1. The stream starts no earlier than the primary's slot stands, and the claim keeps any other consumer from moving
+//!    that. So the primary's slot holds the catalog for every transaction that the stream has yet to send.
+//! 2. A claim can be lost, and another consumer can then move the slot. Replay notes that before it replays any pruning
+//!    that follows, and the stream looks before each message. So nothing leaves that was decoded with rows missing.
+//! 3. The stream goes only as far as the primary has said that its barrier is passed, and on the primary's timeline.
+//! 4. The copy's position is always one that the consumer has confirmed, and within the replayed WAL.
+//!
+//! While a stream runs, the follower leaves the copy's positions alone. The server moves them as it does on a primary,
+//! and replay raises them to each record's.
+
+use slotguard_model::claim::Grant;
+use slotguard_model::copy::LocalSlot;
+use slotguard_model::fork::Fork;
+use slotguard_model::slot::{Slot, SlotId};
+use slotguard_model::{Lsn, Timeline};
+
+use crate::shared::Phase;
+use crate::world::{Published, World};
+use crate::{recorder, slots};
+
+/// Why a standby cannot serve a slot, or not any longer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unserved {
+    /// The follower does not keep this copy in step, or it is of an earlier slot of that name.
+    NotFollowed,
+    /// This standby is not on the primary's timeline. It may get there.
+    OtherTimeline { own: Timeline, primary: Timeline },
+    /// The primary's slot is no longer where this stream has left it.
+    Overtaken,
+    /// The stream and the slot do not agree on whether prepared transactions are sent at their PREPARE.
+    TwoPhase,
+}
+
+/// On a primary: what the standby that has just claimed `local` is told. `is_two_phase`: its stream is.
+pub fn grant(world: &dyn World, local: &LocalSlot, is_two_phase: bool, fork: Option<Fork>) -> Grant {
+    let entry = recorder::entry(world, local, false);
+    Grant {
+        slot: entry.id,
+        timeline: world.timeline(),
+        confirmed: entry.state.confirmed,
+        two_phase_at: is_two_phase.then_some(entry.state.two_phase_at),
+        fork: fork.map(|fork| fork.lsn),
+    }
+}
+
+/// Comes before the claim, in the process that has acquired the copy, so that replay misses no later record.
+pub fn mark(world: &dyn World, local: &LocalSlot) -> Result<(), Unserved> {
+    let (place, mut is_followed) = (&world.per_slot()[local.slot.index], false);
+    let id = local.tagged.id().filter(|_| local.tagged.is_copy()).ok_or(Unserved::NotFollowed)?;
+    world.shared().replay.has_served.set(true);
+    world.change_slot(&local.slot, &mut |slot| {
+        is_followed = place.has_copy(&slot.state);
+        if is_followed {
+            place.served.begin(slot, id);
+            // The server sets the horizon that is in force from this one, and would undo what replay has raised.
+            slot.state.catalog_xmin = slot.effective_catalog_xmin;
+        }
+    });
+    if is_followed { Ok(()) } else { Err(Unserved::NotFollowed) }
+}
+
+/// What a standby's walsender knows of the stream that it serves.
+#[derive(Clone, Copy, Debug)]
+pub struct Served {
+    slot: Slot,
+    id: SlotId,
+    /// The stream has the transactions that commit from here on.
+    pub start: Lsn,
+    pub two_phase_at: Option<Lsn>,
+    /// What the newest grant has said.
+    timeline: Timeline,
+    fork: Option<Fork>,
+    /// The furthest position that the primary has sent on that timeline.
+    heard: Lsn,
+    /// The furthest that the primary's slot can be, if only this stream has moved it.
+    confirmed: Lsn,
+    /// The copy's position when it was last found to be good.
+    kept: Lsn,
+}
+
+impl Served {
+    /// The copy has been [`mark`]ed, and the first claim granted. The consumer has asked to start at `asked`.
+    pub fn begin(
+        world: &dyn World,
+        local: &LocalSlot,
+        asked: Lsn,
+        grant: &Grant,
+    ) -> Result<Served, Unserved> {
+        let own = local.state().confirmed;
+        let mut served = Served {
+            slot: local.slot,
+            id: local.tagged.id().filter(|&id| id == grant.slot).ok_or(Unserved::NotFollowed)?,
+            start: asked.max(own).max(grant.confirmed),
+            two_phase_at: grant.two_phase_at,
+            timeline: grant.timeline,
+            fork: None,
+            heard: Lsn::NONE,
+            confirmed: own.max(grant.confirmed),
+            kept: own,
+        };
+        if world.skips("start_at_claim") {
+            served.start = asked.max(own);
+        }
+        served.renew(world, grant)?;
+        let reached = grant.confirmed.min(replayed(world));
+        world.change_slot(&local.slot, &mut |slot| {
+            if slot.state.two_phase == grant.two_phase_at.is_some() {
+                slot.state.confirmed = slot.state.confirmed.max(reached);
+            }
+        });
+        Ok(served)
+    }
+
+    /// Takes in a grant of this claim, or of a new one. Until it has, no confirmation may go to that primary: one from
+    /// a timeline that the primary lacks would make its slot skip.
+    pub fn renew(&mut self, world: &dyn World, grant: &Grant) -> Result<(), Unserved> {
+        let own = world.timeline();
+        if own != grant.timeline && !world.skips("claim_timeline") {
+            return Err(Unserved::OtherTimeline { own, primary: grant.timeline });
+        }
+        if grant.slot != self.id || (grant.confirmed > self.confirmed && !world.skips("overtaken")) {
+            return Err(Unserved::Overtaken);
+        }
+        if grant.two_phase_at != self.two_phase_at {
+            return Err(Unserved::TwoPhase);
+        }
+        if std::mem::replace(&mut self.timeline, grant.timeline) != grant.timeline {
+            self.heard = Lsn::NONE;
+        }
+        self.fork = grant.fork.map(|lsn| Fork { lsn, from: own, to: own });
+        Ok(())
+    }
+
+    /// The primary's barrier has passed `position`.
+    pub fn hear(&mut self, position: Lsn) {
+        self.heard = self.heard.max(position);
+    }
+
+    /// How far the stream may go. Beyond the replayed WAL that is not known yet, as replay may leave the timeline.
+    pub fn cleared(&self, world: &dyn World) -> Lsn {
+        let end = replayed(world);
+        let limit = match world.timeline() == self.timeline || world.skips("cleared_timeline") {
+            true => end,
+            false => world.history().fork_from(self.timeline).map_or(Lsn::NONE, |fork| fork.lsn),
+        };
+        if world.skips("served_barrier") { limit } else { self.heard.min(limit) }
+    }
+
+    /// Comes after a message has been decoded, and before it is sent.
+    pub fn check(&self, world: &dyn World) -> Result<(), Unserved> {
+        let served = &world.per_slot()[self.slot.index].served;
+        if served.recorded.get() > self.confirmed && !world.skips("overtaken") {
+            return Err(Unserved::Overtaken);
+        }
+        // Once this node is the primary, the takeover removes the mark.
+        if served.id(&self.slot.state).is_none() && world.in_recovery() {
+            Err(Unserved::NotFollowed)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether the primary may still undo a confirmation. The caller must then keep the copy's restart_lsn and
+    /// catalog_xmin from moving.
+    pub fn is_on_probation(&self) -> bool {
+        self.fork.is_some()
+    }
+
+    /// The position that a keepalive is to carry. On probation the consumer may come back with it on any node, so it
+    /// must be one that the primary has handed out.
+    pub fn keepalive(&self, position: Lsn) -> Lsn {
+        match self.fork {
+            Some(fork) if position < self.heard => position.min(fork.lsn),
+            Some(_) => self.heard,
+            None => position,
+        }
+    }
+
+    /// The consumer has confirmed `position`, and the primary is about to hear of it.
+    pub fn note_confirmed(&mut self, position: Lsn) {
+        self.confirmed = self.confirmed.max(position);
+    }
+
+    /// The copy now stands at `position`, as the server takes in whatever a client confirms. Takes back what the primary
+    /// has yet to judge, and what lies beyond the replayed WAL: promoted short of that, this node would skip.
+    pub fn restrain(&mut self, world: &dyn World, position: Lsn) {
+        if position == self.kept {
+            return;
+        }
+        let (served, end) = (&world.per_slot()[self.slot.index].served, replayed(world));
+        let limit = || match self.fork {
+            Some(fork) if fork.is_passed(position) => {
+                self.kept.max(served.recorded.get().min(replayed(world)))
+            }
+            _ => replayed(world),
+        };
+        let mut kept = position;
+        if (position > end || self.fork.is_some()) && !world.skips("restraining") {
+            // Replay may raise the position meanwhile, but only to a recorded one.
+            let limit = limit();
+            let changed = world.change_slot(&self.slot, &mut |slot| {
+                slot.state.confirmed = slot.state.confirmed.min(limit);
+            });
+            kept = changed.map_or(position, |slot| slot.state.confirmed);
+        }
+        self.kept = kept;
+    }
+
+    /// This node has been promoted. Whether the takeover is still at work on the slot, and the stream must wait.
+    pub fn awaits_takeover(&self, world: &dyn World) -> bool {
+        let takeover = &world.shared().takeover;
+        match takeover.phase() {
+            _ if !world.enabled() => false,
+            Phase::Reading => true,
+            Phase::Holding => {
+                takeover.settling_since.get().is_some()
+                    && world.published(Published::Held).get(&self.slot.name()).is_some()
+            }
+            Phase::Done => false,
+        }
+    }
+
+    /// The takeover has let go of the slot. Returns it, if the stream can go on as one of this primary's. It must then
+    /// pass the gate, as if it asked for `start` now.
+    pub fn take_over(&self, world: &dyn World) -> Result<LocalSlot, Unserved> {
+        self.check(world)?;
+        let local = world.reread_slot(&self.slot).map(|slot| slots::with_tag(world, slot));
+        let local = local.filter(|local| local.state().is_usable()).ok_or(Unserved::Overtaken)?;
+        // The old primary has switched two_phase on, and died before this node got the record of that.
+        let is_recorded = |at| local.state().two_phase && local.state().two_phase_at == at;
+        if self.two_phase_at.is_none_or(is_recorded) { Ok(local) } else { Err(Unserved::TwoPhase) }
+    }
+}
+
+fn replayed(world: &dyn World) -> Lsn {
+    world.replayed().unwrap_or(Lsn::NONE)
+}

@@ -1,0 +1,59 @@
+//! What replay reads of a record for a slot whose copy is being served. It neither allocates nor panics.
+
+use crate::record::{Entry, Protection, VERSION};
+use crate::{Name, Timeline, Timestamp, Xid};
+
+/// What a record says of one slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant)]
+pub enum Mention {
+    Nothing,
+    Entry(Entry),
+    /// The slot is gone, or the record cannot be read.
+    Gone,
+}
+
+pub fn mention(record: &[u8], name: &Name) -> Mention {
+    find(record, name).unwrap_or(Mention::Gone)
+}
+
+/// The fields are taken in the order that `Record` has them.
+fn find(record: &[u8], name: &Name) -> Option<Mention> {
+    let body = record.strip_prefix(&[VERSION])?;
+    let ((_, _, _, _, whole, entries), mut rest) =
+        postcard::take_from_bytes::<(Xid, Timeline, Timestamp, Protection, bool, usize)>(body).ok()?;
+    for _ in 0..entries {
+        let entry: Entry;
+        (entry, rest) = postcard::take_from_bytes(rest).ok()?;
+        if entry.state.name == *name {
+            return Some(Mention::Entry(entry));
+        }
+    }
+    let (names, mut rest) = postcard::take_from_bytes::<usize>(rest).ok()?;
+    for _ in 0..names {
+        let dropped: Name;
+        (dropped, rest) = postcard::take_from_bytes(rest).ok()?;
+        if dropped == *name {
+            return Some(Mention::Gone);
+        }
+    }
+    Some(if whole { Mention::Gone } else { Mention::Nothing })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Record;
+    use crate::testing::{entry, record};
+
+    #[test]
+    fn a_slot_is_found_among_the_entries_and_the_dropped() {
+        let slots = vec![entry("a", 10, 20), entry("b", 30, 40)];
+        let changes = Record { dropped: vec!["c".into(), "d".into()], ..record(false, slots.clone()) };
+        let of = |record: &Record, name: &str| mention(&record.encode().unwrap(), &name.into());
+        assert_eq!(of(&changes, "b"), Mention::Entry(slots[1]));
+        assert_eq!((of(&changes, "d"), of(&changes, "e")), (Mention::Gone, Mention::Nothing));
+        assert_eq!(of(&record(true, slots), "e"), Mention::Gone);
+        assert_eq!(mention(&[VERSION + 1, 0], &"a".into()), Mention::Gone);
+    }
+}

@@ -1,0 +1,275 @@
+//! A replication connection that never blocks, for a walsender that must look after its own client meanwhile.
+//!
+//! libpqwalreceiver waits for its peer with no limit, and keeps an error's SQLSTATE to itself. So this calls libpq,
+//! which that library has brought into the process.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{NonNull, null, null_mut};
+use std::time::Duration;
+
+use once_cell::sync::Lazy;
+use pgrx::pg_sys;
+
+use crate::sys;
+
+/// `PQconninfoOption`.
+#[repr(C)]
+struct Setting {
+    keyword: *const c_char,
+    variable: *const c_char,
+    compiled: *const c_char,
+    value: *const c_char,
+    label: *const c_char,
+    display: *const c_char,
+    size: c_int,
+}
+
+type Conn = *mut c_void;
+type Outcome = *mut c_void;
+
+macro_rules! functions {
+    ($($name:ident: fn($($argument:ty),*) $(-> $result:ty)?;)*) => {
+        #[allow(non_snake_case)]
+        struct Functions { $($name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)* }
+
+        // SAFETY: each has the type that libpq-fe.h gives it, which libpq keeps from release to release. The server
+        // loads libraries with RTLD_GLOBAL, and never unloads one.
+        static PQ: Lazy<Functions> = Lazy::new(|| unsafe {
+            pg_sys::load_file(c"libpqwalreceiver".as_ptr(), false);
+            let process = libloading::os::unix::Library::this();
+            Functions { $($name: *process.get(stringify!($name).as_bytes()).expect("libpq has this function"),)* }
+        });
+    };
+}
+
+functions! {
+    PQconninfoParse: fn(*const c_char, *mut *mut c_char) -> *mut Setting;
+    PQconninfoFree: fn(*mut Setting);
+    PQconnectStartParams: fn(*const *const c_char, *const *const c_char, c_int) -> Conn;
+    PQconnectPoll: fn(Conn) -> c_int;
+    PQsetNoticeProcessor: fn(Conn, extern "C" fn(*mut c_void, *const c_char), *mut c_void) -> *mut c_void;
+    PQsetnonblocking: fn(Conn, c_int) -> c_int;
+    PQparameterStatus: fn(Conn, *const c_char) -> *const c_char;
+    PQsocket: fn(Conn) -> c_int;
+    PQerrorMessage: fn(Conn) -> *const c_char;
+    PQsendQuery: fn(Conn, *const c_char) -> c_int;
+    PQflush: fn(Conn) -> c_int;
+    PQconsumeInput: fn(Conn) -> c_int;
+    PQisBusy: fn(Conn) -> c_int;
+    PQgetResult: fn(Conn) -> Outcome;
+    PQresultStatus: fn(Outcome) -> c_int;
+    PQresultErrorField: fn(Outcome, c_int) -> *const c_char;
+    PQclear: fn(Outcome);
+    PQgetCopyData: fn(Conn, *mut *mut c_char, c_int) -> c_int;
+    PQputCopyData: fn(Conn, *const c_char, c_int) -> c_int;
+    PQputCopyEnd: fn(Conn, *const c_char) -> c_int;
+    PQfreemem: fn(*mut c_void);
+    PQfinish: fn(Conn);
+}
+
+const POLLING_READING: c_int = 1;
+const POLLING_WRITING: c_int = 2;
+const POLLING_OK: c_int = 3;
+const COPY_BOTH: c_int = 8;
+
+/// Why a connection is of no more use. The texts can quote a secret of the connection string.
+#[derive(Clone, Debug, Default)]
+pub struct Failure {
+    /// Empty unless the other server has answered a command with an error.
+    pub sqlstate: Vec<u8>,
+    pub message: Vec<u8>,
+    pub detail: Vec<u8>,
+    pub hint: Vec<u8>,
+}
+
+/// What a connection is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Socket {
+    pub(crate) descriptor: c_int,
+    pub(crate) to_write: bool,
+}
+
+impl Socket {
+    /// Waits with no regard to signals.
+    pub fn is_ready_within(self, limit: Duration) -> bool {
+        let events = if self.to_write { libc::POLLOUT } else { libc::POLLIN };
+        let mut wanted = libc::pollfd { fd: self.descriptor, events, revents: 0 };
+        // SAFETY: one initialized entry.
+        unsafe { libc::poll(&mut wanted, 1, limit.as_millis() as c_int) > 0 }
+    }
+}
+
+/// The value that `conninfo` gives each of `keywords`. None if libpq cannot parse it.
+pub fn parse<const N: usize>(conninfo: &[u8], keywords: [&CStr; N]) -> Option<[Vec<u8>; N]> {
+    // SAFETY: the result is null, or an array that ends with a null keyword, and is freed once.
+    unsafe {
+        let all = NonNull::new((PQ.PQconninfoParse)(sys::c_string(conninfo).as_ptr(), null_mut()))?;
+        let settings = (0..).map(|at| all.add(at).as_ref()).take_while(|setting| !setting.keyword.is_null());
+        let values = keywords.map(|keyword| {
+            let found = settings.clone().find(|setting| CStr::from_ptr(setting.keyword) == keyword);
+            found.map_or(Vec::new(), |setting| sys::bytes(setting.value).to_vec())
+        });
+        (PQ.PQconninfoFree)(all.as_ptr());
+        Some(values)
+    }
+}
+
+pub struct Connection {
+    raw: NonNull<c_void>,
+    to_write: bool,
+    /// The server has ended its stream, and the command's result is to come.
+    has_ended: bool,
+}
+
+impl Connection {
+    /// Begins to connect with `conninfo`, which `overrides` take precedence over. Only the lookup of a host's name
+    /// can block.
+    pub fn start(conninfo: &[u8], overrides: &[(&CStr, &[u8])]) -> Result<Connection, Failure> {
+        extern "C" fn ignore(_argument: *mut c_void, _notice: *const c_char) {}
+        // libpq takes only the first dbname for a connection string.
+        let pairs: Vec<_> = [(c"dbname", conninfo)].iter().chain(overrides).copied().collect();
+        let texts: Vec<_> = pairs.iter().map(|(_, value)| sys::c_string(value)).collect();
+        let keywords: Vec<_> = pairs.iter().map(|(keyword, _)| keyword.as_ptr()).chain([null()]).collect();
+        let values: Vec<_> = texts.iter().map(|value| value.as_ptr()).chain([null()]).collect();
+        // SAFETY: two arrays of C strings that end with null, which libpq copies.
+        let raw = NonNull::new(unsafe { (PQ.PQconnectStartParams)(keywords.as_ptr(), values.as_ptr(), 1) });
+        let raw = raw.ok_or_else(|| Failure { message: b"out of memory".to_vec(), ..Failure::default() })?;
+        // SAFETY: a live connection.
+        unsafe { (PQ.PQsetNoticeProcessor)(raw.as_ptr(), ignore, null_mut()) };
+        let connection = Connection { raw, to_write: true, has_ended: false };
+        if connection.socket().descriptor < 0 { Err(connection.failure()) } else { Ok(connection) }
+    }
+
+    pub fn socket(&self) -> Socket {
+        // SAFETY: a live connection.
+        Socket { descriptor: unsafe { (PQ.PQsocket)(self.raw.as_ptr()) }, to_write: self.to_write }
+    }
+
+    fn failure(&self) -> Failure {
+        // SAFETY: a live connection; the result is a C string.
+        let message = unsafe { sys::bytes((PQ.PQerrorMessage)(self.raw.as_ptr())) };
+        Failure { message: message.to_vec(), ..Failure::default() }
+    }
+
+    fn require(&self, has_worked: bool) -> Result<(), Failure> {
+        if has_worked { Ok(()) } else { Err(self.failure()) }
+    }
+
+    /// Goes on connecting. Returns whether that is done, after which it must not be called again.
+    pub fn is_connected(&mut self) -> Result<bool, Failure> {
+        while self.socket().is_ready_within(Duration::ZERO) {
+            // SAFETY: a live connection, whose socket is as libpq has asked for.
+            let state = unsafe { (PQ.PQconnectPoll)(self.raw.as_ptr()) };
+            self.to_write = state == POLLING_WRITING;
+            if state == POLLING_OK {
+                // SAFETY: a live connection.
+                return self
+                    .require(unsafe { (PQ.PQsetnonblocking)(self.raw.as_ptr(), 1) } == 0)
+                    .map(|()| true);
+            }
+            self.require(matches!(state, POLLING_READING | POLLING_WRITING))?;
+        }
+        Ok(false)
+    }
+
+    /// Whether the server has said that it is in recovery.
+    pub fn is_to_standby(&self) -> bool {
+        // SAFETY: a live connection; the result is null or a C string.
+        unsafe { sys::bytes((PQ.PQparameterStatus)(self.raw.as_ptr(), c"in_hot_standby".as_ptr())) == b"on" }
+    }
+
+    pub fn send_command(&mut self, command: &[u8]) -> Result<(), Failure> {
+        // SAFETY: a live connection, and a C string that libpq copies.
+        self.require(unsafe { (PQ.PQsendQuery)(self.raw.as_ptr(), sys::c_string(command).as_ptr()) } == 1)
+    }
+
+    /// Returns whether all that was queued has been sent.
+    fn flush(&mut self) -> Result<bool, Failure> {
+        // SAFETY: a live connection.
+        let left = unsafe { (PQ.PQflush)(self.raw.as_ptr()) };
+        self.require(left >= 0).map(|()| left == 0)
+    }
+
+    fn take_input(&mut self) -> Result<(), Failure> {
+        // SAFETY: a live connection.
+        self.require(unsafe { (PQ.PQconsumeInput)(self.raw.as_ptr()) } == 1)
+    }
+
+    /// Whether the command has begun a stream. Any other answer is a failure.
+    pub fn is_streaming(&mut self) -> Result<bool, Failure> {
+        // An error that has arrived says more than the loss of the connection after it.
+        let moved = self.flush().and_then(|_| self.take_input());
+        // SAFETY: a live connection. The result does not block as libpq is not busy, and is freed once.
+        unsafe {
+            if (PQ.PQisBusy)(self.raw.as_ptr()) != 0 {
+                return moved.map(|()| false);
+            }
+            let outcome = (PQ.PQgetResult)(self.raw.as_ptr());
+            let field = |code: u8| sys::bytes((PQ.PQresultErrorField)(outcome, code.into())).to_vec();
+            let answer = match ((PQ.PQresultStatus)(outcome), field(b'M')) {
+                (COPY_BOTH, _) => Ok(true),
+                (_, message) if message.is_empty() => moved
+                    .and(Err(Failure { message: b"the stream has ended".to_vec(), ..Failure::default() })),
+                (_, message) => {
+                    Err(Failure { sqlstate: field(b'C'), message, detail: field(b'D'), hint: field(b'H') })
+                }
+            };
+            (PQ.PQclear)(outcome);
+            answer
+        }
+    }
+
+    /// Gives the stream's next message to `read`, if one has arrived.
+    pub fn receive<T>(&mut self, read: impl FnOnce(&[u8]) -> T) -> Result<Option<T>, Failure> {
+        if self.has_ended {
+            return self.is_streaming().map(|_| None);
+        }
+        let (raw, mut body) = (self.raw.as_ptr(), null_mut());
+        // SAFETY: a live connection. A positive result is the length of `body`, which is freed once.
+        unsafe {
+            let mut length = (PQ.PQgetCopyData)(raw, &mut body, 1);
+            if length == 0 {
+                self.take_input()?;
+                length = (PQ.PQgetCopyData)(raw, &mut body, 1);
+            }
+            match length {
+                0 => Ok(None),
+                -1 => {
+                    self.has_ended = true;
+                    self.receive(read)
+                }
+                ..0 => Err(self.failure()),
+                _ => {
+                    let message = read(std::slice::from_raw_parts(body.cast(), length as usize));
+                    (PQ.PQfreemem)(body.cast());
+                    Ok(Some(message))
+                }
+            }
+        }
+    }
+
+    /// Sends a message in the stream, unless the socket has not taken the last one yet. Returns whether it did.
+    pub fn send(&mut self, message: &[u8]) -> Result<bool, Failure> {
+        if !self.flush()? {
+            return Ok(false);
+        }
+        // SAFETY: a live connection, and bytes that libpq copies.
+        let queued =
+            unsafe { (PQ.PQputCopyData)(self.raw.as_ptr(), message.as_ptr().cast(), message.len() as c_int) };
+        self.require(queued == 1).and_then(|()| self.flush()).map(|_| true)
+    }
+
+    /// Asks the server to end the stream. [`Connection::receive`] fails once the command has ended.
+    pub fn end_stream(&mut self) -> Result<(), Failure> {
+        // SAFETY: a live connection.
+        self.require(unsafe { (PQ.PQputCopyEnd)(self.raw.as_ptr(), null()) } == 1)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // SAFETY: a live connection, which is closed once. Once connected it does not block, and before that
+        // there is nothing to send.
+        unsafe { (PQ.PQfinish)(self.raw.as_ptr()) };
+    }
+}
