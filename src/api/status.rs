@@ -49,6 +49,11 @@ pub fn refused_at(local: &LocalSlot) -> Option<Timestamp> {
     NODE.per_slot()[local.slot.index].refused_at(local.slot.name())
 }
 
+/// The WAL that the slot keeps this node from removing, up to the end of what is flushed or replayed.
+fn retained_bytes(local: &LocalSlot) -> i64 {
+    local.state().needs_wal_from().map_or(0, |from| NODE.end_of_wal().since(from) as i64)
+}
+
 /// The detail and the hint. A slot that is ready may have a remark.
 fn explain(row: &StatusRow) -> Option<(String, String)> {
     if let Some(reason) = &row.reason {
@@ -83,6 +88,8 @@ fn status() -> TableIterator<
         name!(held, bool),
         name!(fork_lsn, Option<i64>),
         name!(refused_at, Option<i64>),
+        name!(retained_bytes, i64),
+        name!(confirmed_at, Option<i64>),
     ),
 > {
     may_read().or_raise();
@@ -109,6 +116,8 @@ fn status() -> TableIterator<
             row.held,
             local.and_then(|local| slots::tested_fork(NODE, local)).and_then(|fork| sql_lsn(fork.lsn)),
             local.and_then(refused_at).map(|at| at.0),
+            local.map_or(0, retained_bytes),
+            row.confirmed_at.map(|at| at.0),
         )
     });
     TableIterator::new(rows.collect::<Vec<_>>())

@@ -362,7 +362,8 @@ mod tests {
                 "slot_name name, database name, plugin name, guarded bool, ready bool, reason text, \
                  detail text, hint text, two_phase bool, two_phase_at pg_lsn, restart_lsn pg_lsn, \
                  confirmed_flush_lsn pg_lsn, recorded_lsn pg_lsn, recorded_at timestamptz, \
-                 held bool, fork_lsn pg_lsn, refused_at timestamptz",
+                 held bool, fork_lsn pg_lsn, refused_at timestamptz, retained_bytes int8, \
+                 confirmed_at timestamptz",
             ),
             (
                 "standbys",

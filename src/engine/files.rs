@@ -59,7 +59,7 @@ pub fn remove(world: &dyn World, path: &Path) -> Result<(), Fault> {
 }
 
 /// Returns whether there was such a file.
-fn remove_unsynced(world: &dyn World, path: &Path) -> Result<bool, Fault> {
+pub fn remove_unsynced(world: &dyn World, path: &Path) -> Result<bool, Fault> {
     match world.remove_file(path) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),

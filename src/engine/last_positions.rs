@@ -3,12 +3,13 @@
 //! The server stops the worker first, and lets the logical walsenders drain after that. So the worker leaves its
 //! newest entries behind, and each walsender logs the newer positions as it exits.
 //!
-//! Its part of the safety argument: an entry is logged again with nothing changed but its confirmed position, which
+//! Its part of the safety argument: an entry is logged again with nothing changed but its time and its position, which
 //! the consumer has confirmed. Its restart point, snapshot and horizon stay, and the pin still holds that horizon,
 //! as only the worker raises the pin.
 
 use std::collections::BTreeMap;
 
+use slotguard_model::logged::ConfirmedTimes;
 use slotguard_model::record::{Entry, Record};
 
 use crate::world::{Fault, World};
@@ -23,6 +24,7 @@ pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
     let mut entries: BTreeMap<_, _> = own.map(|entry| (entry.state.name, entry)).collect();
     let digest = |entry: &Entry| Entry::digest(entry.id, &entry.state, entry.fork);
     let (frozen, mut moved) = (world.freeze_slots(), Vec::new());
+    let at = world.time_of_day();
     for slot in world.slots() {
         let has_moved = |entry: &&mut Entry| entry.state.confirmed < slot.state.confirmed;
         let Some(entry) = entries.remove(&slot.name()).filter(has_moved) else { continue };
@@ -32,7 +34,7 @@ pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
             slots::tested_fork(world, &local).is_some_and(|fork| fork.is_passed(slot.state.confirmed));
         // The position means something else in a slot that was made again, or whose two_phase has changed.
         if !is_unjudged && digest(&recorder::entry(world, &local, false)) == digest(entry) {
-            entry.state.confirmed = slot.state.confirmed;
+            (entry.state.confirmed, entry.confirmed_at) = (slot.state.confirmed, Some(at));
             moved.push((*entry, slot));
         }
     }
@@ -43,7 +45,9 @@ pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
     // Before 17 the shutdown checkpoint saves only dirty slots, and the next start does not replay this record.
     moved.iter().for_each(|(_, slot)| world.mark_dirty(slot));
     let slots = moved.into_iter().map(|(entry, _)| entry).collect();
-    let record = Record { at: world.time_of_day(), slots, ..newest.clone() };
+    let record = Record { at, slots, ..newest.clone() };
     let payload = record.encode().map_err(|why| Fault::new(format!("could not write a record: {why}")))?;
-    world.log_record(&payload).map(drop)
+    world.log_record(&payload)?;
+    recorder::times::save(world, &ConfirmedTimes::of(newest.slots.iter().copied()));
+    Ok(())
 }

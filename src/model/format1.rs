@@ -28,7 +28,7 @@ struct Entry {
 
 impl From<Entry> for record::Entry {
     fn from(Entry { id, state, marked, fork, snapshot, plugin_by_role }: Entry) -> record::Entry {
-        record::Entry { id, state, marked, fork, snapshot, plugin_by_role, held: None }
+        record::Entry { id, state, marked, fork, snapshot, plugin_by_role, held: None, confirmed_at: None }
     }
 }
 

@@ -1,16 +1,51 @@
 //! What a primary has logged, and from that what it must log next.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use crate::record::{Entry, Record};
-use crate::slot::SlotState;
+use crate::slot::{SlotId, SlotState};
 use crate::tag::HighestConfirmed;
 use crate::{Lsn, Name, Timestamp, Xid};
+
+/// A position that is logged this soon after it was first seen gets the record's own time, which takes no room.
+const TIME_PRECISION: Duration = Duration::from_millis(500);
+
+/// For each slot, a confirmed position and when a primary first saw the slot there.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ConfirmedTimes(BTreeMap<Name, (SlotId, Lsn, Timestamp)>);
+
+impl ConfirmedTimes {
+    pub fn of(entries: impl IntoIterator<Item = Entry>) -> ConfirmedTimes {
+        let mut times = ConfirmedTimes::default();
+        times.extend(entries);
+        times
+    }
+
+    /// Takes the times of `entries` in place of those that it has.
+    pub fn extend(&mut self, entries: impl IntoIterator<Item = Entry>) {
+        for entry in entries {
+            entry.confirmed_at.into_iter().for_each(|time| self.set(&entry, time));
+        }
+    }
+
+    fn set(&mut self, entry: &Entry, time: Timestamp) {
+        self.0.insert(entry.state.name, (entry.id, entry.state.confirmed, time));
+    }
+
+    /// None if the slot has moved, or is another of that name.
+    fn get(&self, entry: &Entry) -> Option<Timestamp> {
+        let &(id, confirmed, time) = self.0.get(&entry.state.name)?;
+        (id == entry.id && confirmed == entry.state.confirmed).then_some(time)
+    }
+}
 
 /// A guarded slot as the recorder found it.
 #[derive(Clone, Copy, Debug)]
 pub struct Observed {
-    /// Its `snapshot` is still to be found, unless the slot is held.
+    /// Its `snapshot` is still to be found, unless the slot is held. Its `confirmed_at` is ignored.
     pub entry: Entry,
     /// A consumer has acquired the slot.
     pub active: bool,
@@ -37,6 +72,8 @@ pub struct Put {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
+    /// The time that the record is to have.
+    pub at: Timestamp,
     pub puts: Vec<Put>,
     pub dropped: Vec<Name>,
     /// More than a position has changed, so the record may not be put off.
@@ -69,9 +106,33 @@ pub struct LoggedSlots {
     logged: BTreeMap<Name, LoggedSlot>,
     /// The start and end of the newest unbroken run of slotguard's own records.
     own_run: (Lsn, Lsn),
+    /// The times that have been logged, also by an earlier worker or primary.
+    times: ConfirmedTimes,
+    /// The times of positions that have yet to be logged. One that is put off until the next whole set must not get
+    /// that record's time, as its consumer may be long gone by then.
+    sightings: ConfirmedTimes,
 }
 
 impl LoggedSlots {
+    /// A slot that is still where `times` has it keeps its time.
+    pub fn inherit(&mut self, times: ConfirmedTimes) {
+        self.times = times;
+    }
+
+    pub fn times(&self) -> &ConfirmedTimes {
+        &self.times
+    }
+
+    /// The `confirmed_at` that `entry` is to have in a record of the time `now`.
+    fn date(&mut self, entry: &Entry, now: Timestamp) -> Option<Timestamp> {
+        entry.state.confirmed.get()?;
+        self.times.get(entry).or_else(|| {
+            let first_seen = self.sightings.get(entry).unwrap_or(now);
+            self.sightings.set(entry, first_seen);
+            Some(if now.since(first_seen) < TIME_PRECISION { now } else { first_seen })
+        })
+    }
+
     pub fn get(&self, name: &Name) -> Option<&LoggedSlot> {
         self.logged.get(name)
     }
@@ -104,12 +165,13 @@ impl LoggedSlots {
         }
     }
 
-    /// `seen` is every guarded slot.
-    pub fn plan(&mut self, seen: &[Observed], scope: Scope) -> Plan {
-        let mut plan = Plan::default();
+    /// `seen` is every guarded slot, and `now` the time of the record.
+    pub fn plan(&mut self, seen: &[Observed], scope: Scope, now: Timestamp) -> Plan {
+        let mut plan = Plan { at: now, ..Plan::default() };
         let mut known = 0;
         for observed in seen {
             let mut entry = Entry { state: self.highest(&observed.entry), ..observed.entry };
+            entry.confirmed_at = self.date(&entry, now);
             let Some(last) = self.logged.get_mut(&entry.state.name) else {
                 plan.urgent = true;
                 plan.puts.push(Put { entry, needs_snapshot: entry.state.is_usable() });
@@ -154,7 +216,7 @@ impl LoggedSlots {
             Some(last) if last.entry.id == entry.id && is_held(last.entry.horizon()) => last.entry,
             _ => {
                 let state = SlotState { confirmed: Lsn::NONE, ..entry.state };
-                Entry { state, snapshot: None, ..entry }
+                Entry { state, snapshot: None, confirmed_at: None, ..entry }
             }
         }
     }
@@ -176,6 +238,11 @@ impl LoggedSlots {
             self.logged
                 .insert(name, LoggedSlot { entry, lsn: end, at: record.at, owed_exact, was_active: false });
         }
+        self.times.extend(record.slots.iter().copied());
+        if record.whole {
+            self.sightings = ConfirmedTimes::default();
+            self.times.0.retain(|name, _| self.logged.contains_key(name));
+        }
         self.own_run = (if self.own_run.1 == start { self.own_run.0 } else { start }, end);
     }
 }
@@ -184,24 +251,27 @@ impl LoggedSlots {
 /// record for it to confirm, and so on for ever. Many clients confirm one byte more than they have got.
 fn is_echo(own_run: (Lsn, Lsn), old: &Entry, new: &Entry) -> bool {
     let (from, to) = (old.state.confirmed, new.state.confirmed);
-    let rest_is_same = Entry { state: SlotState { confirmed: to, ..old.state }, ..*old } == *new;
+    let state = SlotState { confirmed: to, ..old.state };
+    let rest_is_same = Entry { state, confirmed_at: new.confirmed_at, ..*old } == *new;
     rest_is_same && from < to && own_run.0 <= from && to <= Lsn(own_run.1.0 + 1)
 }
 
 fn differs_in_position_alone(old: &Entry, new: &Entry) -> bool {
     let state = old.state.with_positions_of(&new.state);
-    old.state.is_usable() && Entry { state, snapshot: new.snapshot, ..*old } == *new
+    old.state.is_usable()
+        && Entry { state, snapshot: new.snapshot, confirmed_at: new.confirmed_at, ..*old } == *new
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::slot::SlotId;
     use crate::testing::{entry, record};
+
+    const NOW: Timestamp = Timestamp(1);
 
     /// Logs what is planned as a record of 10 bytes at `start`, if it plans anything.
     fn step(logged: &mut LoggedSlots, entry: Entry, active: bool, start: u64) -> Option<Entry> {
-        let plan = logged.plan(&[Observed { entry, active }], Scope::Changes);
+        let plan = logged.plan(&[Observed { entry, active }], Scope::Changes, NOW);
         let put = plan.puts.first()?;
         logged.commit(&record(false, vec![put.entry]), Lsn(start), Lsn(start + 10));
         Some(put.entry)
@@ -240,7 +310,35 @@ mod tests {
         assert!(step(&mut logged, entry("s", 10, 110), false, 110).is_some());
         assert!(step(&mut logged, entry("s", 10, 120), false, 120).is_none());
         let seen = [Observed { entry: entry("s", 10, 120), active: false }];
-        assert_eq!(logged.plan(&seen, Scope::Exact).puts.len(), 1);
+        assert_eq!(logged.plan(&seen, Scope::Exact, NOW).puts.len(), 1);
+    }
+
+    /// Logs what `scope` asks for at this second, and returns the second that the slot's entry is given.
+    fn dated(logged: &mut LoggedSlots, entry: Entry, scope: Scope, second: i64, start: u64) -> Option<i64> {
+        let plan = logged.plan(&[Observed { entry, active: true }], scope, Timestamp(second * 1_000_000));
+        let entry = plan.puts.first()?.entry;
+        logged.commit(&record(scope == Scope::Whole, vec![entry]), Lsn(start), Lsn(start + 10));
+        Some(entry.confirmed_at.unwrap().0 / 1_000_000)
+    }
+
+    #[test]
+    fn a_slot_has_the_time_at_which_it_moved_and_not_that_of_a_later_record() {
+        let mut logged = LoggedSlots::default();
+        assert_eq!(dated(&mut logged, entry("s", 10, 100), Scope::Changes, 1, 100), Some(1));
+        assert_eq!(dated(&mut logged, entry("s", 10, 100), Scope::Whole, 2, 110), Some(1));
+        assert_eq!(dated(&mut logged, entry("s", 10, 120), Scope::Changes, 3, 120), None);
+        assert_eq!(dated(&mut logged, entry("s", 10, 120), Scope::Whole, 4, 120), Some(3));
+        assert_eq!(dated(&mut logged, entry("s", 10, 500), Scope::Changes, 5, 600), Some(5));
+    }
+
+    #[test]
+    fn an_inherited_time_holds_only_for_the_same_slot_at_the_same_position() {
+        let old = Entry { confirmed_at: Some(Timestamp(1_000_000)), ..entry("s", 10, 100) };
+        for (seen, second) in [(old, 1), (entry("s", 10, 101), 9), (Entry { id: SlotId(2), ..old }, 9)] {
+            let mut logged = LoggedSlots::default();
+            logged.inherit(ConfirmedTimes::of([old]));
+            assert_eq!(dated(&mut logged, seen, Scope::Whole, 9, 200), Some(second));
+        }
     }
 
     #[test]
@@ -250,15 +348,18 @@ mod tests {
         assert_eq!(step(&mut logged, entry("s", 10, 50), true, 200), None);
         let mut switched = entry("s", 10, 50);
         (switched.state.two_phase, switched.state.two_phase_at) = (true, Lsn(50));
-        assert_eq!(step(&mut logged, switched, true, 200), Some(switched));
+        assert_eq!(
+            step(&mut logged, switched, true, 200),
+            Some(Entry { confirmed_at: Some(NOW), ..switched })
+        );
     }
 
     #[test]
     fn a_slot_made_again_is_logged_at_its_own_lower_position() {
         let mut logged = LoggedSlots::default();
         step(&mut logged, entry("s", 10, 90), false, 100);
-        let again = Entry { id: SlotId(2), ..entry("s", 10, 50) };
-        let plan = logged.plan(&[Observed { entry: again, active: false }], Scope::Changes);
+        let again = Entry { id: SlotId(2), confirmed_at: Some(NOW), ..entry("s", 10, 50) };
+        let plan = logged.plan(&[Observed { entry: again, active: false }], Scope::Changes, NOW);
         assert_eq!(plan.puts, [Put { entry: again, needs_snapshot: true }]);
         assert!(plan.urgent);
     }
@@ -269,7 +370,7 @@ mod tests {
         let first = Entry { snapshot: Some(Lsn(10)), ..entry("s", 10, 20) };
         logged.commit(&record(true, vec![first]), Lsn(100), Lsn(110));
         let mut put = |restart, scope| {
-            let plan = logged.plan(&[Observed { entry: entry("s", restart, 40), active: true }], scope);
+            let plan = logged.plan(&[Observed { entry: entry("s", restart, 40), active: true }], scope, NOW);
             assert!(!plan.urgent);
             (plan.puts[0].needs_snapshot, plan.puts[0].entry.snapshot)
         };
@@ -291,7 +392,7 @@ mod tests {
         let mut next = record(false, vec![with_xmin("new", 9)]);
         assert_eq!(logged.horizon_after(&next), Xid(u32::MAX - 1));
         next.dropped =
-            logged.plan(&[Observed { entry: next.slots[0], active: false }], Scope::Changes).dropped;
+            logged.plan(&[Observed { entry: next.slots[0], active: false }], Scope::Changes, NOW).dropped;
         assert_eq!(logged.horizon_after(&next), Xid(9));
     }
 }

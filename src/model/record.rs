@@ -37,6 +37,8 @@ pub struct Entry {
     /// The primary cannot use the slot yet. `state` is then the one that it inherited, so a standby that has
     /// all which that needs keeps a good copy, and a second failover saves the slot.
     pub held: Option<Hold>,
+    /// When a primary first saw the slot at `state.confirmed`. None while the slot is being created, and in format 1.
+    pub confirmed_at: Option<Timestamp>,
 }
 
 /// What a standby must know of a held slot, beyond what it can find out from its own files.
@@ -109,7 +111,7 @@ pub enum Protection {
     Off,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     /// The oldest catalog_xmin of all guarded slots, named here or not. It comes first, so that replay can read
     /// it without decoding the rest. `peek_horizon` does that only for the versions that this release knows.

@@ -19,6 +19,8 @@ pub struct StatusRow {
     pub left_to_server: bool,
     /// The end and the time of the slot's newest record.
     pub recorded: Option<(Lsn, Timestamp)>,
+    /// As that record has it.
+    pub confirmed_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,7 +34,15 @@ pub struct StatusRows {
 
 impl StatusRow {
     pub fn new(state: SlotState, guarded: bool, reason: Option<Reason>) -> StatusRow {
-        StatusRow { state, guarded, reason, held: false, left_to_server: false, recorded: None }
+        StatusRow {
+            state,
+            guarded,
+            reason,
+            held: false,
+            left_to_server: false,
+            recorded: None,
+            confirmed_at: None,
+        }
     }
 
     pub fn is_catching_up(&self) -> bool {

@@ -2,20 +2,27 @@
 //!
 //! A record is a version and the value. A file is a magic number, a version, the value and a checksum.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use std::borrow::Cow;
 
-use crate::lease::LeaseFile;
-use crate::record::{Entry, RECORD_LIMIT, Record, Unreadable, VERSION};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::fork::Fork;
+use crate::lease::{LeaseFile, Membership};
+use crate::logged::ConfirmedTimes;
+use crate::record::{Entry, Hold, Protection, RECORD_LIMIT, Record, Snapshot, Unreadable, VERSION};
 use crate::replayed::FollowerState;
+use crate::slot::{SlotId, SlotState};
 use crate::tag::Tag;
-use crate::{Xid, format1};
+use crate::{Lsn, Name, Timeline, Timestamp, Xid, format1};
 
 /// The largest file that is written or read.
 pub const FILE_LIMIT: usize = RECORD_LIMIT;
 
-/// Reads a version and the value that follows it. `Old` is that value in format 1.
-fn read<T: DeserializeOwned, Old: DeserializeOwned + Into<T>>(bytes: &[u8]) -> Result<T, Unreadable> {
+/// Reads a version and the value that follows it. `New` is that value in this format, and `Old` in format 1.
+fn read<T, New: DeserializeOwned + Into<T>, Old: DeserializeOwned + Into<T>>(
+    bytes: &[u8],
+) -> Result<T, Unreadable> {
     fn whole<T: DeserializeOwned>(body: &[u8]) -> Result<T, Unreadable> {
         match postcard::take_from_bytes(body) {
             Ok((value, [])) => Ok(value),
@@ -23,16 +30,99 @@ fn read<T: DeserializeOwned, Old: DeserializeOwned + Into<T>>(bytes: &[u8]) -> R
         }
     }
     match bytes {
-        [VERSION, body @ ..] => whole(body),
+        [VERSION, body @ ..] => whole::<New>(body).map(New::into),
         [format1::VERSION, body @ ..] => whole::<Old>(body).map(Old::into),
         [version, ..] => Err(Unreadable::UnknownVersion(*version)),
         [] => Err(Unreadable::Damaged),
     }
 }
 
+/// A [`Record`] as the WAL has it.
+#[derive(Serialize, Deserialize)]
+struct PackedRecord<'a> {
+    horizon: Xid,
+    timeline: Timeline,
+    at: Timestamp,
+    protection: Protection,
+    whole: bool,
+    slots: Vec<PackedEntry>,
+    dropped: Vec<Name>,
+    snapshots: Cow<'a, [Snapshot]>,
+    membership: Option<Membership>,
+}
+
+/// An [`Entry`] within a record. Most records only move one slot, so each byte here is paid for at every confirmation.
+#[derive(Serialize, Deserialize)]
+struct PackedEntry {
+    id: SlotId,
+    state: SlotState,
+    /// `MARKED` and `PLUGIN_BY_ROLE`.
+    flags: u8,
+    fork: Option<Fork>,
+    snapshot: Option<Lsn>,
+    held: Option<Hold>,
+    confirmed_at: PackedTime,
+}
+
+const MARKED: u8 = 1;
+const PLUGIN_BY_ROLE: u8 = 2;
+
+#[derive(Serialize, Deserialize)]
+enum PackedTime {
+    Unknown,
+    SameAsRecord,
+    At(Timestamp),
+}
+
+impl<'a> From<&'a Record> for PackedRecord<'a> {
+    fn from(record: &'a Record) -> PackedRecord<'a> {
+        let Record { horizon, timeline, at, protection, whole, .. } = *record;
+        let pack = |entry: &Entry| {
+            let Entry { id, state, marked, fork, snapshot, plugin_by_role, held, confirmed_at } = *entry;
+            let flags = (u8::from(marked) * MARKED) | (u8::from(plugin_by_role) * PLUGIN_BY_ROLE);
+            let confirmed_at = match confirmed_at {
+                None => PackedTime::Unknown,
+                Some(time) if time == at => PackedTime::SameAsRecord,
+                Some(time) => PackedTime::At(time),
+            };
+            PackedEntry { id, state, flags, fork, snapshot, held, confirmed_at }
+        };
+        PackedRecord {
+            horizon,
+            timeline,
+            at,
+            protection,
+            whole,
+            slots: record.slots.iter().map(pack).collect(),
+            dropped: record.dropped.clone(),
+            snapshots: Cow::Borrowed(&record.snapshots),
+            membership: record.membership.clone(),
+        }
+    }
+}
+
+impl From<PackedRecord<'_>> for Record {
+    fn from(packed: PackedRecord<'_>) -> Record {
+        let PackedRecord { horizon, timeline, at, protection, whole, slots, dropped, snapshots, membership } =
+            packed;
+        let unpack = |PackedEntry { id, state, flags, fork, snapshot, held, confirmed_at }| {
+            let (marked, plugin_by_role) = (flags & MARKED != 0, flags & PLUGIN_BY_ROLE != 0);
+            let confirmed_at = match confirmed_at {
+                PackedTime::Unknown => None,
+                PackedTime::SameAsRecord => Some(at),
+                PackedTime::At(time) => Some(time),
+            };
+            Entry { id, state, marked, fork, snapshot, plugin_by_role, held, confirmed_at }
+        };
+        let (slots, snapshots) = (slots.into_iter().map(unpack).collect(), snapshots.into_owned());
+        Record { horizon, timeline, at, protection, whole, slots, dropped, snapshots, membership }
+    }
+}
+
 impl Record {
     pub fn encode(&self) -> Result<Vec<u8>, Unreadable> {
-        let bytes = postcard::to_extend(self, vec![VERSION]).map_err(|_| Unreadable::Damaged)?;
+        let bytes =
+            postcard::to_extend(&PackedRecord::from(self), vec![VERSION]).map_err(|_| Unreadable::Damaged)?;
         if bytes.len() > RECORD_LIMIT { Err(Unreadable::TooLarge) } else { Ok(bytes) }
     }
 
@@ -42,7 +132,7 @@ impl Record {
         }
         // The name becomes part of a path, so it must be one that the server would accept.
         let is_sound = |entry: &Entry| entry.state.is_logical() && entry.state.name.suits_a_slot();
-        let record = read::<Record, format1::Record>(bytes)?;
+        let record = read::<Record, PackedRecord<'_>, format1::Record>(bytes)?;
         if record.slots.iter().all(is_sound) { Ok(record) } else { Err(Unreadable::Damaged) }
     }
 
@@ -88,7 +178,16 @@ impl Stored for LeaseFile {
 
     /// The release that wrote format 1 had no such file.
     fn from_body(body: &[u8]) -> Result<LeaseFile, Unreadable> {
-        read::<LeaseFile, LeaseFile>(body)
+        read::<Self, Self, LeaseFile>(body)
+    }
+}
+
+impl Stored for ConfirmedTimes {
+    const MAGIC: [u8; 4] = *b"SGtm";
+
+    /// The release that wrote format 1 had no such file.
+    fn from_body(body: &[u8]) -> Result<ConfirmedTimes, Unreadable> {
+        read::<Self, Self, Self>(body)
     }
 }
 
@@ -96,7 +195,7 @@ impl Stored for Tag {
     const MAGIC: [u8; 4] = *b"SGtg";
 
     fn from_body(body: &[u8]) -> Result<Tag, Unreadable> {
-        read::<Tag, format1::Tag>(body)
+        read::<Self, Self, format1::Tag>(body)
     }
 }
 
@@ -104,7 +203,7 @@ impl Stored for FollowerState {
     const MAGIC: [u8; 4] = *b"SGst";
 
     fn from_body(body: &[u8]) -> Result<FollowerState, Unreadable> {
-        read::<FollowerState, format1::FollowerState>(body)
+        read::<Self, Self, format1::FollowerState>(body)
     }
 }
 
@@ -113,10 +212,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Lsn;
-    use crate::record::Snapshot;
     use crate::replayed::ReplayedSlots;
-    use crate::slot::SlotId;
     use crate::testing::{entry, record, seeded};
 
     fn follower() -> FollowerState {
@@ -163,6 +259,19 @@ mod tests {
         let bytes = written.encode().unwrap();
         assert_eq!(Record::decode(&bytes), Ok(written));
         assert_eq!(Record::peek_horizon(&bytes), Some(Xid(700)));
+    }
+
+    #[test]
+    fn a_time_takes_room_only_where_it_is_not_the_records_own() {
+        let size = |confirmed_at, marked| {
+            let entry = Entry { confirmed_at, marked, plugin_by_role: !marked, ..entry("a", 10, 20) };
+            let written = Record { at: Timestamp(1 << 50), ..record(false, vec![entry]) };
+            let bytes = written.encode().unwrap();
+            assert_eq!(Record::decode(&bytes), Ok(written));
+            bytes.len()
+        };
+        assert_eq!(size(Some(Timestamp(1 << 50)), true), size(None, false));
+        assert_eq!(size(Some(Timestamp(1 << 49)), true), size(None, false) + 8);
     }
 
     #[test]

@@ -36,6 +36,7 @@ pub fn entry(name: &str, restart: u64, confirmed: u64) -> Entry {
         snapshot: None,
         plugin_by_role: false,
         held: None,
+        confirmed_at: None,
     }
 }
 

@@ -14,6 +14,7 @@ mod consumers;
 mod controls;
 mod creation;
 mod damaged_files;
+mod dead_consumers;
 mod divergence;
 mod doubt;
 mod enabling;

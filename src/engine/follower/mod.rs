@@ -211,6 +211,7 @@ impl Follower {
         let replayed = &self.records.replayed;
         let recorded = replayed.slots().map(|slot| StatusRow {
             recorded: Some((slot.lsn, slot.at)),
+            confirmed_at: slot.entry.confirmed_at,
             ..StatusRow::new(slot.entry.state, true, Some(reason.clone()))
         });
         let unrecorded = self.cache.slots().iter().filter(|local| {

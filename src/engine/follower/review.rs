@@ -60,8 +60,13 @@ impl Review<'_> {
             let kept = self.keep(recorded, local, left_to_server);
             let state = *kept.as_ref().unwrap_or(local.map_or(&entry.state, |(local, _)| local.state()));
             let reason = problem.clone().or(kept.and_then(|state| self.foresee(entry, &state)).err());
-            let recorded = Some((recorded.lsn, recorded.at));
-            rows.push(StatusRow { left_to_server, recorded, ..StatusRow::new(state, true, reason) });
+            let (recorded, confirmed_at) = (Some((recorded.lsn, recorded.at)), entry.confirmed_at);
+            rows.push(StatusRow {
+                left_to_server,
+                recorded,
+                confirmed_at,
+                ..StatusRow::new(state, true, reason)
+            });
         }
         self.conflicts
             .retain(|name, _| by_name.get(name).is_some_and(|(local, _)| !local.state().is_valid()));

@@ -13,6 +13,7 @@
 
 pub mod pin;
 pub mod snapshots;
+pub mod times;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -28,7 +29,7 @@ use slotguard_model::replayed::ReplayedSlots;
 use slotguard_model::slot::{Mark, Persistency, SlotId, Tablesync};
 use slotguard_model::status::StatusRow;
 use slotguard_model::tag::{HighestConfirmed, TagKind, Tagged};
-use slotguard_model::{Lsn, Name, Xid};
+use slotguard_model::{Lsn, Name, Timestamp, Xid};
 
 use self::pin::Pin;
 use self::snapshots::{Shipped, Snapshots};
@@ -70,6 +71,8 @@ pub struct Recorder {
     /// The tablesync slots that the last pass saw.
     tablesync: BTreeSet<Name>,
     last: Outcome,
+    /// The times that an earlier worker or primary has logged have been looked up.
+    has_inherited: bool,
     /// The records of the last pass.
     written: Vec<Written>,
     /// Goes into each record of the whole set.
@@ -101,6 +104,13 @@ impl Recorder {
     ) -> Result<Duration, Fault> {
         let worker = &world.shared().worker;
         self.written.clear();
+        if !std::mem::replace(&mut self.has_inherited, true) {
+            let mut known = times::load(world);
+            known.extend(
+                inheritance.replayed.iter().flat_map(|replayed| replayed.slots()).map(|slot| slot.entry),
+            );
+            self.logged.inherit(known);
+        }
         if scope == Scope::Whole {
             self.whole = None;
         }
@@ -127,6 +137,10 @@ impl Recorder {
         }
         // Consumers that wait for the record go on now, and not after the tags.
         world.wake_waiters();
+        // The scope is exact when the worker is about to exit.
+        if scope == Scope::Exact || self.written.iter().any(|(record, ..)| record.whole) {
+            times::save(world, self.logged.times());
+        }
         let has_more = scope != Scope::Exact && self.adopt_tags(world, inheritance);
         if has_more {
             self.last = Outcome::Recorded;
@@ -212,7 +226,7 @@ impl Recorder {
             scope = Scope::Exact;
         }
 
-        let plan = self.logged.plan(&seen, scope);
+        let plan = self.logged.plan(&seen, scope, world.time_of_day());
         if !plan.is_empty() || scope == Scope::Whole {
             let may_wait = scope == Scope::Changes && !plan.urgent && !asked;
             if may_wait && !self.pace.allows(world.now(), world.end_of_wal()) {
@@ -405,7 +419,7 @@ impl Recorder {
         }
         self.faults.extend(faults);
         let (timeline, at, dropped, snapshots) =
-            (world.timeline(), world.time_of_day(), plan.dropped, snapshots.into_files());
+            (world.timeline(), plan.at, plan.dropped, snapshots.into_files());
         let membership = self.membership.as_ref().filter(|_| whole).cloned();
         let record = Record {
             horizon: Xid::NONE,
@@ -490,14 +504,20 @@ impl Recorder {
     }
 
     /// The end and the time of the slot's newest record.
-    pub fn recorded(&self, name: &Name) -> Option<(Lsn, slotguard_model::Timestamp)> {
+    pub fn recorded(&self, name: &Name) -> Option<(Lsn, Timestamp)> {
         self.logged.get(name).map(|logged| (logged.lsn, logged.at))
+    }
+
+    /// When the slot last moved, as its newest record has it.
+    pub fn confirmed_at(&self, name: &Name) -> Option<Timestamp> {
+        self.logged.get(name)?.entry.confirmed_at
     }
 
     /// A row for each logical slot that is not held, as of the last pass.
     pub fn rows(&self, world: &dyn World, inheritance: &Inheritance<'_>) -> Vec<StatusRow> {
         let row = |(local, guarded): (&LocalSlot, bool)| StatusRow {
             recorded: self.recorded(&local.slot.name()),
+            confirmed_at: self.confirmed_at(&local.slot.name()),
             ..StatusRow::new(*local.state(), guarded, self.reason(world, local, guarded))
         };
         Recorder::own_slots(&self.cache, world, inheritance).map(row).collect()
@@ -522,7 +542,7 @@ impl Recorder {
     }
 }
 
-/// The slot as a record would have it, but for its snapshot.
+/// The slot as a record would have it, but for its snapshot and its time.
 pub fn entry(world: &dyn World, local: &LocalSlot, plugin_by_role: bool) -> Entry {
     let (tag, state) = (local.tag(), *local.state());
     Entry {
@@ -533,5 +553,6 @@ pub fn entry(world: &dyn World, local: &LocalSlot, plugin_by_role: bool) -> Entr
         snapshot: None,
         plugin_by_role,
         held: None,
+        confirmed_at: None,
     }
 }

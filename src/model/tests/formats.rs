@@ -40,6 +40,7 @@ fn entries() -> Vec<Entry> {
         snapshot: Some(SNAPSHOT),
         plugin_by_role: false,
         held: None,
+        confirmed_at: None,
     };
     let lost = |name: &str, id, cause| Entry {
         id: SlotId(id),
@@ -60,6 +61,7 @@ fn entries() -> Vec<Entry> {
         snapshot: None,
         plugin_by_role: id == 2,
         held: None,
+        confirmed_at: None,
     };
     vec![
         lost("lost_1", 1, Invalidation::WalRemoved),
