@@ -18,7 +18,8 @@ RETURNS TABLE (
     slot_name text, database oid, plugin text, guarded boolean, ready boolean,
     reason text, detail text, hint text, two_phase boolean, two_phase_at pg_lsn,
     restart_lsn pg_lsn, confirmed_flush_lsn pg_lsn, recorded_lsn pg_lsn, recorded_at timestamptz,
-    held boolean, fork_lsn pg_lsn, refused_at timestamptz, retained_bytes bigint, confirmed_at timestamptz)
+    held boolean, fork_lsn pg_lsn, refused_at timestamptz, retained_bytes bigint, confirmed_at timestamptz,
+    consumed_on text)
 ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'status_wrapper';
 COMMENT ON FUNCTION slotguard._status IS 'serves the view slotguard.status';
 
@@ -26,7 +27,7 @@ CREATE OR REPLACE VIEW slotguard.status AS
 SELECT s.slot_name::name, d.datname AS database, s.plugin::name, s.guarded, s.ready,
        s.reason, s.detail, s.hint, s.two_phase, s.two_phase_at,
        s.restart_lsn, s.confirmed_flush_lsn, s.recorded_lsn, s.recorded_at, s.held,
-       s.fork_lsn, s.refused_at, s.retained_bytes, s.confirmed_at
+       s.fork_lsn, s.refused_at, s.retained_bytes, s.confirmed_at, s.consumed_on
 FROM slotguard._status() s
 LEFT JOIN pg_catalog.pg_database d ON d.oid = s.database
 WHERE slotguard._library_version() IS NOT NULL;

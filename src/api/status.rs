@@ -14,6 +14,7 @@ use slotguard_model::status::{StatusRow, StatusRows};
 use slotguard_model::{Name, Timestamp};
 
 use super::{may_read, sql_lsn, two_phase};
+use crate::server::consumer::claimed;
 use crate::server::error::OrRaise;
 use slotguard_engine::ask::Ticket;
 use slotguard_engine::gate;
@@ -54,6 +55,13 @@ fn retained_bytes(local: &LocalSlot) -> i64 {
     local.state().needs_wal_from().map_or(0, |from| NODE.end_of_wal().since(from) as i64)
 }
 
+/// On a primary, the standby on which the slot's consumer reads.
+fn consumed_on(local: &LocalSlot) -> Option<String> {
+    // Only a slot in use can be claimed, and each look goes over all walsenders.
+    local.slot.active_pid.filter(|_| !server::in_recovery())?;
+    claimed::claimant(&local.slot).map(|standby| standby.to_string())
+}
+
 /// The detail and the hint. A slot that is ready may have a remark.
 fn explain(row: &StatusRow) -> Option<(String, String)> {
     if let Some(reason) = &row.reason {
@@ -90,6 +98,7 @@ fn status() -> TableIterator<
         name!(refused_at, Option<i64>),
         name!(retained_bytes, i64),
         name!(confirmed_at, Option<i64>),
+        name!(consumed_on, Option<String>),
     ),
 > {
     may_read().or_raise();
@@ -118,6 +127,7 @@ fn status() -> TableIterator<
             local.and_then(refused_at).map(|at| at.0),
             local.map_or(0, retained_bytes),
             row.confirmed_at.map(|at| at.0),
+            local.and_then(consumed_on),
         )
     });
     TableIterator::new(rows.collect::<Vec<_>>())

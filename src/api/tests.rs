@@ -363,7 +363,7 @@ mod tests {
                  detail text, hint text, two_phase bool, two_phase_at pg_lsn, restart_lsn pg_lsn, \
                  confirmed_flush_lsn pg_lsn, recorded_lsn pg_lsn, recorded_at timestamptz, \
                  held bool, fork_lsn pg_lsn, refused_at timestamptz, retained_bytes int8, \
-                 confirmed_at timestamptz",
+                 confirmed_at timestamptz, consumed_on text",
             ),
             (
                 "standbys",

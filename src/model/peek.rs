@@ -1,6 +1,7 @@
 //! What replay reads of a record for a slot whose copy is being served. It neither allocates nor panics.
 
 use crate::record::{Entry, Protection, VERSION};
+use crate::stored::PackedEntry;
 use crate::{Name, Timeline, Timestamp, Xid};
 
 /// What a record says of one slot.
@@ -17,14 +18,15 @@ pub fn mention(record: &[u8], name: &Name) -> Mention {
     find(record, name).unwrap_or(Mention::Gone)
 }
 
-/// The fields are taken in the order that `Record` has them.
+/// The fields are taken in the order that `PackedRecord` has them.
 fn find(record: &[u8], name: &Name) -> Option<Mention> {
     let body = record.strip_prefix(&[VERSION])?;
-    let ((_, _, _, _, whole, entries), mut rest) =
+    let ((_, _, at, _, whole, entries), mut rest) =
         postcard::take_from_bytes::<(Xid, Timeline, Timestamp, Protection, bool, usize)>(body).ok()?;
     for _ in 0..entries {
-        let entry: Entry;
-        (entry, rest) = postcard::take_from_bytes(rest).ok()?;
+        let packed: PackedEntry;
+        (packed, rest) = postcard::take_from_bytes(rest).ok()?;
+        let entry = packed.unpack(at);
         if entry.state.name == *name {
             return Some(Mention::Entry(entry));
         }
@@ -55,5 +57,18 @@ mod tests {
         assert_eq!((of(&changes, "d"), of(&changes, "e")), (Mention::Gone, Mention::Nothing));
         assert_eq!(of(&record(true, slots), "e"), Mention::Gone);
         assert_eq!(mention(&[VERSION + 1, 0], &"a".into()), Mention::Gone);
+    }
+
+    #[test]
+    fn an_entry_is_read_as_the_whole_record_would_give_it() {
+        let (at, earlier) = (Timestamp(1 << 50), Timestamp(1 << 49));
+        let slots = vec![
+            Entry { marked: true, confirmed_at: Some(earlier), ..entry("a", 10, 20) },
+            Entry { plugin_by_role: true, confirmed_at: Some(at), ..entry("b", 30, 40) },
+        ];
+        let bytes = Record { at, ..record(true, slots.clone()) }.encode().unwrap();
+        for entry in slots {
+            assert_eq!(mention(&bytes, &entry.state.name), Mention::Entry(entry));
+        }
     }
 }

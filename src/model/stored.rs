@@ -37,7 +37,7 @@ fn read<T, New: DeserializeOwned + Into<T>, Old: DeserializeOwned + Into<T>>(
     }
 }
 
-/// A [`Record`] as the WAL has it.
+/// A [`Record`] as the WAL has it. `peek.rs` reads these fields by their order.
 #[derive(Serialize, Deserialize)]
 struct PackedRecord<'a> {
     horizon: Xid,
@@ -53,7 +53,7 @@ struct PackedRecord<'a> {
 
 /// An [`Entry`] within a record. Most records only move one slot, so each byte here is paid for at every confirmation.
 #[derive(Serialize, Deserialize)]
-struct PackedEntry {
+pub(crate) struct PackedEntry {
     id: SlotId,
     state: SlotState,
     /// `MARKED` and `PLUGIN_BY_ROLE`.
@@ -72,6 +72,20 @@ enum PackedTime {
     Unknown,
     SameAsRecord,
     At(Timestamp),
+}
+
+impl PackedEntry {
+    /// `at` is the time of the record.
+    pub(crate) fn unpack(self, at: Timestamp) -> Entry {
+        let PackedEntry { id, state, flags, fork, snapshot, held, confirmed_at } = self;
+        let (marked, plugin_by_role) = (flags & MARKED != 0, flags & PLUGIN_BY_ROLE != 0);
+        let confirmed_at = match confirmed_at {
+            PackedTime::Unknown => None,
+            PackedTime::SameAsRecord => Some(at),
+            PackedTime::At(time) => Some(time),
+        };
+        Entry { id, state, marked, fork, snapshot, plugin_by_role, held, confirmed_at }
+    }
 }
 
 impl<'a> From<&'a Record> for PackedRecord<'a> {
@@ -105,16 +119,8 @@ impl From<PackedRecord<'_>> for Record {
     fn from(packed: PackedRecord<'_>) -> Record {
         let PackedRecord { horizon, timeline, at, protection, whole, slots, dropped, snapshots, membership } =
             packed;
-        let unpack = |PackedEntry { id, state, flags, fork, snapshot, held, confirmed_at }| {
-            let (marked, plugin_by_role) = (flags & MARKED != 0, flags & PLUGIN_BY_ROLE != 0);
-            let confirmed_at = match confirmed_at {
-                PackedTime::Unknown => None,
-                PackedTime::SameAsRecord => Some(at),
-                PackedTime::At(time) => Some(time),
-            };
-            Entry { id, state, marked, fork, snapshot, plugin_by_role, held, confirmed_at }
-        };
-        let (slots, snapshots) = (slots.into_iter().map(unpack).collect(), snapshots.into_owned());
+        let (slots, snapshots) =
+            (slots.into_iter().map(|entry| entry.unpack(at)).collect(), snapshots.into_owned());
         Record { horizon, timeline, at, protection, whole, slots, dropped, snapshots, membership }
     }
 }
