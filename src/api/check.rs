@@ -4,6 +4,7 @@
 mod barrier;
 mod finding;
 mod lease;
+mod serving;
 
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ use slotguard_pg::{server, slots, wal};
 type Check = fn(&StatusRows) -> Vec<Finding>;
 
 /// Each check's name, and its message when it finds nothing.
-const CHECKS: [(&str, &str, Check); 21] = [
+const CHECKS: [(&str, &str, Check); 22] = [
     ("enabled", "slotguard is enabled", enabled),
     ("wal_level", "wal_level is logical", wal_level),
     ("hot_standby", "hot_standby is on", hot_standby),
@@ -36,6 +37,7 @@ const CHECKS: [(&str, &str, Check); 21] = [
     ("doubt", "no failover is in doubt", lease::doubt),
     ("standbys", "no standby is known not to be ready", lease::standbys),
     ("barrier_names", "no name in the barrier is known to be wrong", barrier::names),
+    ("serving", "nothing keeps a standby from serving a consumer", serving::claims),
     ("unguarded_slots", "every persistent logical slot is guarded", unguarded_slots),
     ("ready", "every guarded slot is ready", ready),
     ("held", "no slot is held", held),

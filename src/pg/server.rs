@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use pgrx::pg_sys;
 use slotguard_model::reservation::Checkpointer;
-use slotguard_model::{Moment, Timestamp, Xid};
+use slotguard_model::{Moment, Name, Timestamp, Xid};
 
 use crate::sys;
 
@@ -238,4 +238,11 @@ pub fn free_worker_places() -> usize {
             && (&raw const (*process).procLatch.owner_pid).read_volatile() == 0
     };
     processes().filter(is_free).count()
+}
+
+/// Takes a transaction, as it reads the catalog.
+pub fn database_name(database: u32) -> Option<Name> {
+    // SAFETY: the result is null or a C string, which is copied at once.
+    let name = Name::truncated(unsafe { sys::bytes(pg_sys::get_database_name(database.into())) });
+    (!name.is_empty()).then_some(name)
 }

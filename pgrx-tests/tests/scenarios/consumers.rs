@@ -15,18 +15,25 @@ pub fn allow_plugin(nodes: &[&Node], plugin: &str) {
     }
 }
 
-/// One pg_recvlogical process, which knows both nodes and finds the primary by itself.
-fn receive(cluster: &Cluster, nodes: [&Node; 2], options: &[&str]) -> Program {
-    let (folder, [first, second]) = (cluster.folder().display(), nodes.map(Node::port));
-    let conninfo =
-        format!("host={folder},{folder} port={first},{second} dbname=postgres target_session_attrs=primary");
+/// What precedes a key in test_decoding's output.
+pub const INSERTED: &str = "table public.t: INSERT: id[bigint]:";
+
+/// A connection string that names all of `nodes`, and takes the first that is as `wanted`.
+pub fn any_of(cluster: &Cluster, nodes: &[&Node], wanted: &str) -> String {
+    let hosts = vec![cluster.folder().display().to_string(); nodes.len()].join(",");
+    let ports = Vec::from_iter(nodes.iter().map(|node| node.port().to_string())).join(",");
+    format!("host={hosts} port={ports} dbname=postgres user=postgres target_session_attrs={wanted}")
+}
+
+/// One pg_recvlogical process, which connects again by itself.
+pub fn receive(cluster: &Cluster, conninfo: &str, options: &[&str]) -> Program {
     let mut command = cluster.command("pg_recvlogical");
-    command.args(["--dbname", &conninfo, "--slot=s", "--start", "--file=changes", "--fsync-interval=1"]);
+    command.args(["--dbname", conninfo, "--slot=s", "--start", "--file=changes", "--fsync-interval=1"]);
     cluster.spawn(command.args(options))
 }
 
 /// The number that follows each `prefix` in what has been received. A last line may be unfinished.
-fn received(cluster: &Cluster, prefix: &str) -> Vec<i64> {
+pub fn received(cluster: &Cluster, prefix: &str) -> Vec<i64> {
     let text = fs::read_to_string(cluster.folder().join("changes")).unwrap_or_default();
     let whole = text.rsplit_once('\n').map_or("", |(whole, _)| whole);
     let key = |rest: &str| rest.split(|c: char| c != '-' && !c.is_ascii_digit()).next()?.parse().ok();
@@ -40,7 +47,7 @@ fn fail_over_under_load(plugin: &str, options: &[&str], prefix: &str) {
     allow_plugin(&[&a, &b], plugin);
     cluster
         .run("pg_recvlogical", &["--dbname", &a.conninfo(), "--slot=s", "--create-slot", "--plugin", plugin]);
-    let mut receiver = receive(&cluster, [&a, &b], options);
+    let mut receiver = receive(&cluster, &any_of(&cluster, &[&a, &b], "primary"), options);
     let start = a.confirmed_flush("s");
     let load = a.start_load(Workload::default());
     b.wait_slot("s", "has moved", |copy| copy.confirmed_flush > Some(start));
@@ -64,7 +71,7 @@ fn fail_over_under_load(plugin: &str, options: &[&str], prefix: &str) {
 
 #[test]
 fn pg_recvlogical_finds_the_new_primary_and_misses_nothing() {
-    fail_over_under_load("test_decoding", &[], "table public.t: INSERT: id[bigint]:");
+    fail_over_under_load("test_decoding", &[], INSERTED);
 }
 
 #[test]

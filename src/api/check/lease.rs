@@ -1,6 +1,7 @@
 //! The checks of `slotguard.barrier = auto`, and of what the standbys have reported.
 
 use slotguard_model::barrier::{Member, Quorum};
+use slotguard_model::claim;
 use slotguard_model::lease::message::Answer;
 use slotguard_model::quorum::{Kind, Peer};
 use slotguard_model::status::StatusRows;
@@ -68,7 +69,9 @@ fn synchronous_subscribers(peers: &[Peer]) -> Vec<Finding> {
             set_and_reload("slotguard.barrier", "SYNCHRONOUS") + " -- or shorten slotguard.failover_window",
         )
     };
-    peers.iter().filter(|peer| peer.kind == Kind::Subscriber && is_listed(peer)).map(finding).collect()
+    let is_subscriber =
+        |peer: &Peer| peer.kind == Kind::Subscriber && claim::claimant(&peer.application).is_none();
+    peers.iter().filter(|peer| is_subscriber(peer) && is_listed(peer)).map(finding).collect()
 }
 
 pub(super) fn doubt(_: &StatusRows) -> Vec<Finding> {

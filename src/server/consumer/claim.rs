@@ -38,6 +38,10 @@ pub enum Trouble {
 }
 
 impl Trouble {
+    pub fn silent_for(time: Duration) -> Trouble {
+        Trouble::Unreached(format!("the primary has not answered for {} s", time.as_secs()))
+    }
+
     fn of(failure: Failure) -> Trouble {
         let secrets = sources::primary_conninfo().unwrap_or_default();
         let text = |bytes: &[u8]| {
@@ -234,10 +238,7 @@ impl Claim {
             return attempt.take_in(message).map(Some);
         }
         if now.duration_since(attempt.heard_at) >= TIMEOUT {
-            return Err(Trouble::Unreached(format!(
-                "the primary has not answered for {} s",
-                TIMEOUT.as_secs()
-            )));
+            return Err(Trouble::silent_for(TIMEOUT));
         }
         if sources::primary_conninfo().as_ref() != Some(&attempt.conninfo) {
             return Err(unreached("primary_conninfo has changed"));

@@ -1,0 +1,93 @@
+//! What a standby cannot serve gets an error that says where to connect, and `check()` says what is missing.
+
+use slotguard_tests::{Cluster, wait_until};
+
+use crate::fixtures::{guarded_pair, sync};
+use crate::lease_fixtures::findings;
+use crate::serving_fixtures::*;
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn the_setting_takes_effect_on_reload_either_way() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    assert_eq!(refusal(&b).sqlstate(), "55000");
+    assert!(!a.log().contains("START_REPLICATION SLOT"));
+
+    b.reload(&[SERVING]);
+    let mut consumer = b.consumer("s").start();
+    pass(&a, &mut consumer, 1..=1);
+    b.reload(&[(SERVING.0, "off")]);
+
+    assert_says(&consumer.read_to_error(), "55000", &["switched off", "Connect to the primary"]);
+    a.wait_released("s");
+    assert_eq!(a.consume("s"), [1]);
+}
+
+#[test]
+fn sql_functions_and_postgresql_15_are_sent_to_the_primary() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    let upstream = format!("port {}", a.port());
+    for call in ["pg_logical_slot_peek_changes('s', null, null)", "pg_replication_slot_advance('s', 'F/0')"] {
+        let error = b.try_sql(format!("select {call}")).unwrap_err();
+        assert_says(&error, "55000", &["Connect to the primary", &upstream]);
+    }
+    if cluster.major() == 15 {
+        assert_says(&refusal(&b), "55000", &["PostgreSQL 15", "Connect to the primary", &upstream]);
+        assert!(findings(&b, "serving").contains("PostgreSQL 15 cannot decode"));
+    }
+}
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn a_cascading_standby_sends_its_consumer_upstream() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    let c = cluster.standby("c", &b);
+    sync(&c, &a);
+    c.wait_ready("s");
+
+    assert_says(&refusal(&c), "55000", &["streams directly from it", &format!("port {}", b.port())]);
+    assert!(findings(&c, "serving").contains("streams from another standby"));
+    assert!(b.is_ready("s") && c.is_ready("s"));
+}
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn check_names_the_missing_line_of_pg_hba_and_no_password() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    a.sql("create role streamer login replication");
+    let rules = "local all postgres trust\nlocal replication all trust\n";
+    a.write_file("pg_hba.conf", rules);
+    a.reload(&[]);
+    let conninfo = format!("{} user=streamer password=sesame application_name=b", a.conninfo());
+    b.reload(&[("primary_conninfo", &conninfo)]);
+    b.catch_up(&a);
+
+    assert_says(&refusal(&b), "55000", &["no pg_hba.conf entry", "slotguard.check()"]);
+    let found = findings(&b, "serving");
+    assert!(found.contains("host \"postgres\" \"streamer\"") && !found.contains("sesame"), "{found}");
+
+    a.write_file("pg_hba.conf", format!("{rules}local \"postgres\" \"streamer\" trust\n"));
+    a.reload(&[]);
+    wait_until("check() finds nothing", || findings(&b, "serving").is_empty());
+    pass(&a, &mut b.consumer("s").start(), 1..=1);
+}
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn a_role_without_replication_can_neither_be_served_nor_claim() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    a.sql("create role reader login");
+    b.catch_up(&a);
+
+    for (node, name) in [(&b, "reader"), (&a, "slotguard for b")] {
+        let attempt =
+            node.try_connect(&[("user", "reader"), ("replication", "database"), ("application_name", name)]);
+        assert_eq!(attempt.err().expect("the role is refused").sqlstate(), "42501");
+    }
+    wait_consumed_on(&a, None);
+}
