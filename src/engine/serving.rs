@@ -107,10 +107,12 @@ impl Served {
         }
         served.renew(world, grant)?;
         let reached = grant.confirmed.min(replayed(world));
+        // Replay may have raised the copy's horizon for a record that the follower has yet to apply.
         world.change_slot(&local.slot, &mut |slot| {
             if slot.state.two_phase == grant.two_phase_at.is_some() {
                 slot.state.confirmed = slot.state.confirmed.max(reached);
             }
+            served.kept = slot.state.confirmed;
         });
         Ok(served)
     }
@@ -199,7 +201,7 @@ impl Served {
             _ => replayed(world),
         };
         let mut kept = position;
-        if (position > end || self.fork.is_some()) && !world.skips("restraining") {
+        if position > end || self.fork.is_some() {
             // Replay may raise the position meanwhile, but only to a recorded one.
             let limit = limit();
             let changed = world.change_slot(&self.slot, &mut |slot| {

@@ -5,7 +5,8 @@ use slotguard_engine::divergence::{self, Probation, Verdict};
 use slotguard_engine::gate::{self, Claim, Recorded, Refusal};
 use slotguard_engine::handed_out::{self, Recipient};
 use slotguard_engine::{files, slots};
-use slotguard_model::slot::{HELD_PLUGIN, Slot};
+use slotguard_model::fork::Fork;
+use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name};
 
 use crate::cluster::{Cluster, tell};
@@ -17,19 +18,46 @@ use crate::wal::{Content, Position, RECORD, SEGMENT, narrow};
 /// All consumers have the same.
 const ROLE: u32 = 10;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Client {
+    Consumer,
+    /// It switches two_phase on.
+    TwoPhase,
+    /// A standby, for a consumer that has just come to it.
+    FirstClaim,
+    /// A standby, for a stream that has started here.
+    LaterClaim(Position),
+}
+
 #[derive(Clone, Copy)]
 pub struct Connection {
     pub pid: i32,
+    pub is_claim: bool,
     /// See `divergence::free_until`.
     free_until: Lsn,
     /// How far the walsender has decoded.
-    sent: Lsn,
+    pub sent: Lsn,
     probation: Option<Probation>,
 }
 
 impl Connection {
     pub fn is_past_fork(&self) -> bool {
         self.free_until == Lsn::MAX && self.probation.is_none()
+    }
+
+    pub fn fork(&self) -> Option<Fork> {
+        self.probation.map(|probation| probation.fork)
+    }
+}
+
+impl Node {
+    /// Decoding saves a snapshot at each place at which a slot could restart.
+    pub fn save_snapshots(&mut self, after: Lsn, to: Lsn) {
+        let passed = self.wal.between(after, to).iter().filter(|item| item.content == Content::RunningXacts);
+        for lsn in passed.map(|item| item.start).collect::<Vec<_>>() {
+            let file = snapshot_at(self, lsn);
+            self.disk.put(&files::snapshot_path(lsn), &file);
+        }
     }
 }
 
@@ -40,33 +68,27 @@ pub fn snapshot_at(node: &Node, lsn: Lsn) -> Vec<u8> {
 
 impl Cluster {
     /// START_REPLICATION, from where the slot's consumer has got to. Returns whether it is let in.
-    pub fn connect(&self, at: usize, name: Name, wants_two_phase: bool) -> bool {
+    pub fn connect(&self, at: usize, name: Name, client: Client) -> bool {
+        self.consumers_stream(at, name).is_some() || self.open(at, name, client).is_some()
+    }
+
+    pub fn open(&self, at: usize, name: Name, client: Client) -> Option<Connection> {
         let node = self.node(at);
-        if node.run.connections.contains_key(&name) {
-            return true;
-        }
         let may_decode = node.is_primary() || (self.major > 15 && node.config.has_library);
         if !node.is_open() || node.is_locked() || !may_decode {
-            return false;
+            return None;
         }
         drop(node);
         let pid = self.spawn(at);
-        let connection =
-            self.run(at, pid, |world| self.start_stream(world, at, name, wants_two_phase)).flatten();
+        let connection = self.run(at, pid, |world| self.start_stream(world, at, name, client)).flatten();
         match connection {
             Some(connection) => _ = self.node(at).run.connections.insert(name, connection),
             None => self.node(at).end_process(pid),
         }
-        connection.is_some()
+        connection
     }
 
-    fn start_stream(
-        &self,
-        world: &Process<'_>,
-        at: usize,
-        name: Name,
-        wants_two_phase: bool,
-    ) -> Option<Connection> {
+    fn start_stream(&self, world: &Process<'_>, at: usize, name: Name, client: Client) -> Option<Connection> {
         let has_library = world.node().config.has_library;
         if has_library {
             gate::await_takeover(world);
@@ -81,10 +103,10 @@ impl Cluster {
         if !has_library && !self.may_read_unguarded(&node, &slot.state) {
             return None;
         }
-        let start = self.facts(&slot.state).read;
+        let start = if let Client::LaterClaim(start) = client { start } else { self.facts(&slot.state).read };
         slot.active_pid = Some(world.pid);
         node.place(slot.index).now = slot;
-        if wants_two_phase && !slot.state.two_phase && node.is_primary() {
+        if client == Client::TwoPhase && !slot.state.two_phase && node.is_primary() {
             let before = slot.state;
             (slot.state.two_phase, slot.state.two_phase_at) = (true, start.lsn.max(slot.state.confirmed));
             node.place(slot.index).now = slot;
@@ -93,20 +115,33 @@ impl Cluster {
         }
         drop(node);
         tell!(self, at, "a consumer asks for {} from {}", start.lsn, describe(&slot));
+        self.admit(world, at, &slot, start, client)
+    }
+
+    /// Takes a client that has acquired `slot` through the gate.
+    pub fn admit(
+        &self,
+        world: &Process<'_>,
+        at: usize,
+        slot: &Slot,
+        start: Position,
+        client: Client,
+    ) -> Option<Connection> {
+        let (name, is_new) = (slot.name(), !matches!(client, Client::LaterClaim(_)));
         let (mut free_until, mut probation) = (Lsn::MAX, None);
-        if has_library {
+        if world.node().config.has_library {
             // The server has read the slot by now, and goes by that.
             world.pause(10);
             let now = world.node().place(slot.index).now;
             let local = slots::with_tag(world, now);
             // Many clients resume at their last position + 1.
-            let asked = Lsn(start.lsn.0 + u64::from(!wants_two_phase && self.once_in(3)));
+            let asked = Lsn(start.lsn.0 + u64::from(client == Client::Consumer && self.once_in(3)));
             let checked = gate::check_slot(world, &local)
                 .and_then(|()| divergence::check(world, &local, ROLE, Claim::Start, asked));
             if let Err(refusal) = checked {
                 tell!(self, at, "the consumer is refused: {refusal:?}");
                 match refusal {
-                    Refusal::Diverged { .. } => self.check_divergence(at, &slot.state),
+                    Refusal::Diverged { .. } if is_new => self.check_divergence(at, &slot.state),
                     Refusal::Held(..) => self.count("consumers of held slots refused"),
                     _ => {}
                 }
@@ -123,8 +158,12 @@ impl Cluster {
                 return None;
             }
         }
-        self.check_admission(at, &slot);
-        Some(Connection { pid: world.pid, free_until, sent: slot.state.restart, probation })
+        if is_new {
+            self.check_admission(at, slot);
+            self.leave_streams_behind(slot);
+        }
+        let is_claim = !matches!(client, Client::Consumer | Client::TwoPhase);
+        Some(Connection { pid: world.pid, is_claim, free_until, sent: slot.state.restart, probation })
     }
 
     pub fn disconnect(&self, at: usize, name: Name) {
@@ -139,8 +178,23 @@ impl Cluster {
         Some((*node.run.connections.get(&name)?, node.find(&name)?))
     }
 
-    /// The walsender decodes up to `to`, if the gate lets it.
+    fn consumers_stream(&self, at: usize, name: Name) -> Option<(Connection, Slot)> {
+        self.stream(at, name).filter(|(connection, _)| !connection.is_claim)
+    }
+
     pub fn read(&self, at: usize, name: Name, to: Lsn) -> Option<()> {
+        let (_, slot) = self.consumers_stream(at, name)?;
+        self.decode(at, name, to)?;
+        let mut facts = self.facts(&slot.state);
+        if to > facts.read.lsn {
+            tell!(self, at, "the consumer of {name} reads up to {to}");
+            facts.read = self.node(at).position(to);
+        }
+        Some(())
+    }
+
+    /// The walsender decodes up to `to`, if the gate lets it.
+    pub fn decode(&self, at: usize, name: Name, to: Lsn) -> Option<()> {
         let (mut connection, slot) = self.stream(at, name).filter(|_| !self.node(at).is_locked())?;
         let is_gated = self.node(at).config.has_library && self.node(at).is_primary();
         if is_gated {
@@ -155,18 +209,8 @@ impl Cluster {
             self.check_recorded(at, &slot.state);
         }
         let mut node = self.node(at);
-        let passed =
-            node.wal.between(connection.sent, to).iter().filter(|item| item.content == Content::RunningXacts);
-        for lsn in passed.map(|item| item.start).filter(|&lsn| lsn > slot.state.restart).collect::<Vec<_>>() {
-            let file = snapshot_at(&node, lsn);
-            node.disk.put(&files::snapshot_path(lsn), &file);
-        }
+        node.save_snapshots(connection.sent.max(Lsn(slot.state.restart.0 + RECORD)), to);
         node.run.connections.insert(name, Connection { sent: connection.sent.max(to), ..connection });
-        let mut facts = self.facts(&slot.state);
-        if to > facts.read.lsn {
-            tell!(self, at, "the consumer of {name} reads up to {to}");
-            facts.read = node.position(to);
-        }
         Some(())
     }
 
@@ -198,26 +242,41 @@ impl Cluster {
         }
     }
 
-    /// The consumer confirms what it has read, and the slot restarts at the last snapshot before that.
+    /// The consumer confirms what it has read.
     pub fn confirm(&self, at: usize, name: Name) -> Option<()> {
-        let (connection, slot) = self.stream(at, name)?;
-        if connection.probation.is_some() {
-            let read = self.facts(&slot.state).read.lsn;
-            return self.confirm_on_probation(at, name, read.min(connection.sent));
+        let (_, slot) = self.consumers_stream(at, name)?;
+        let read = self.facts(&slot.state).read.lsn;
+        self.take_in(at, name, read)
+    }
+
+    /// Gives the slot `state`, and has it restart at the last snapshot that is both confirmed and decoded.
+    pub fn move_slot(&self, node: &mut Node, index: usize, mut state: SlotState, sent: Lsn) -> SlotState {
+        let decoded = node.wal.between(Lsn(state.restart.0 + RECORD), state.confirmed.min(sent));
+        let point = decoded.iter().rfind(|item| item.content == Content::RunningXacts);
+        let point = point.map(|item| (item.start, narrow(item.after.next_xid)));
+        if let Some((restart, catalog_xmin)) = point {
+            self.note_restart(node, &SlotState { restart, catalog_xmin, ..state }, true);
+            (state.restart, state.catalog_xmin) = (restart, state.catalog_xmin.raised_to(catalog_xmin));
         }
-        let (mut node, mut state) = (self.node(at), slot.state);
-        state.confirmed = state.confirmed.max(self.facts(&state).read.lsn.min(connection.sent));
-        let decoded = node.wal.between(Lsn(state.restart.0 + RECORD), state.confirmed.min(connection.sent));
-        if let Some(item) = decoded.iter().rfind(|item| item.content == Content::RunningXacts) {
-            (state.restart, state.catalog_xmin) = (item.start, narrow(item.after.next_xid));
-            self.note_restart(&node, &state, true);
-        }
-        node.place(slot.index).now.state = state;
-        if state.restart != slot.state.restart {
-            node.save_slot(slot.index);
-            node.place(slot.index).now.effective_catalog_xmin = state.catalog_xmin;
+        node.place(index).now.state = state;
+        if point.is_some() {
+            node.save_slot(index);
+            node.place(index).now.effective_catalog_xmin = state.catalog_xmin;
             node.recompute();
         }
+        state
+    }
+
+    /// The walsender takes in its client's confirmation.
+    pub fn take_in(&self, at: usize, name: Name, position: Lsn) -> Option<()> {
+        let (connection, slot) = self.stream(at, name)?;
+        let position = position.min(connection.sent);
+        if connection.probation.is_some() {
+            return self.confirm_on_probation(at, name, position);
+        }
+        let mut node = self.node(at);
+        let state = SlotState { confirmed: slot.state.confirmed.max(position), ..slot.state };
+        let state = self.move_slot(&mut node, slot.index, state, connection.sent);
         self.note_confirmation(&node, &state);
         if state != slot.state {
             tell!(self, at, "the consumer confirms: {}", describe(&node.place(slot.index).now));
@@ -258,7 +317,7 @@ impl Cluster {
 
     /// Connects if need be, reads up to `to`, and confirms that.
     pub fn consume(&self, at: usize, name: Name, to: Lsn) -> Option<()> {
-        self.connect(at, name, false).then_some(())?;
+        self.connect(at, name, Client::Consumer).then_some(())?;
         // The node may have been replaced meanwhile.
         let to = to.min(self.node(at).end());
         self.read(at, name, to).or_else(|| {
@@ -271,7 +330,7 @@ impl Cluster {
     /// A stale reply moves the position back, as minors before 15.14, 16.10 and 17.6 allow.
     pub fn confirm_backwards(&self, at: usize, name: Name) -> Option<()> {
         let (_, slot) = self
-            .stream(at, name)
+            .consumers_stream(at, name)
             .filter(|(connection, _)| connection.probation.is_none())
             .filter(|(_, slot)| self.major == 15 && slot.state.confirmed <= self.node(at).end())?;
         let mut node = self.node(at);
@@ -294,7 +353,8 @@ impl Cluster {
 
     /// The consumer confirms a position that the WAL has not reached.
     pub fn confirm_beyond(&self, at: usize, name: Name) -> Option<()> {
-        let (_, slot) = self.stream(at, name).filter(|(connection, _)| connection.is_past_fork())?;
+        let (_, slot) =
+            self.consumers_stream(at, name).filter(|(connection, _)| connection.is_past_fork())?;
         let end = self.node(at).end();
         self.read(at, name, end)?;
         let mut node = self.node(at);

@@ -9,6 +9,7 @@ use slotguard_model::slot::{ANCHOR, SlotState};
 use slotguard_model::status::StatusRows;
 
 use crate::cluster::{Cluster, NODES, tell};
+use crate::consumers::Client;
 use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
@@ -48,6 +49,7 @@ impl Cluster {
         tell!(self, primary, "THE FAULTS STOP");
         for at in 0..NODES {
             self.mend(at);
+            self.node(at).end_serving();
             if !self.node(at).config.has_library {
                 self.restart_in_full(at);
             }
@@ -106,6 +108,14 @@ impl Cluster {
             Reason::PositionAhead { .. } => (0..4).for_each(|_| self.log(primary, Content::Commit)),
             Reason::NoFreeSlot { .. } | Reason::WalRecycled { .. } => self.restart_in_full(at),
             Reason::NoPin if at == primary => self.restart_in_full(at),
+            // max_slot_wal_keep_size has removed the only record that had the snapshot, and a crash the worker's copy of it.
+            Reason::SnapshotMissing { .. } if at == primary => {
+                let rows = status.rows.iter().filter(|row| row.reason.as_ref() == Some(reason));
+                let lost: Vec<_> =
+                    rows.filter(|row| row.held && self.facts(&row.state).has_lost_track).collect();
+                lost.into_iter().for_each(|row| _ = self.drop_slot(at, row.state.name));
+                self.checkpoint(primary);
+            }
             Reason::Unverified if self.has_guessed_fork(primary) => {
                 self.log(primary, Content::RunningXacts);
                 for slot in GUARDED.iter().filter_map(|name| self.node(primary).find(name)) {
@@ -163,9 +173,9 @@ impl Cluster {
             Promise::NothingIsDestroyed.require(is_there, || ("gone", name, owed));
             if let Some(slot) = slot.filter(|slot| slot.state.is_logical() && slot.state.is_valid()) {
                 // A consumer that has diverged is started afresh.
-                let is_admitted = self.connect(primary, name, false) || {
+                let is_admitted = self.connect(primary, name, Client::Consumer) || {
                     self.facts(&slot.state).read = Position::default();
-                    self.connect(primary, name, false)
+                    self.connect(primary, name, Client::Consumer)
                 };
                 Promise::HeldSlotsRecover.require(is_admitted, || ("refused", slot));
             }

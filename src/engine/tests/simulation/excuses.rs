@@ -8,7 +8,7 @@ use slotguard_engine::shared::Phase;
 use slotguard_model::slot::{ANCHOR, PIN, Slot};
 use slotguard_model::{Lsn, Xid};
 
-use crate::cluster::{Cluster, tell};
+use crate::cluster::{Cluster, NODES, tell};
 use crate::node::Node;
 use crate::users::PLUGIN;
 use crate::wal::{Content, Item, SEGMENT};
@@ -133,9 +133,18 @@ impl Cluster {
         self.truth.borrow_mut().has_lost_pin |= !self.node(at).has_pin();
     }
 
+    /// A standby that is ahead of a failover which began no timeline cannot tell. Nor can it stream from the primary.
+    pub fn may_claim(&self, standby: usize, primary: usize) -> bool {
+        let timeline = |at| self.node(at).prefix().timeline();
+        self.node(primary).config.has_library
+            && (self.can_follow(standby) || timeline(standby) != timeline(primary))
+    }
+
     /// The node's recovery has ended, and it is about to write its first record.
     pub fn excuse_failover(&self, at: usize, begins_timeline: bool) {
         self.excuse_untested_positions(at);
+        // Without a new timeline, a sibling's stream takes the old primary's word for the new one's WAL.
+        (0..NODES).filter(|_| !begins_timeline).for_each(|other| self.node(other).end_serving());
         let node = self.node(at);
         // A failover that began no timeline looks like a restart: to other nodes until a record follows it,
         // and to a former primary of that timeline whose slots are still tagged as its own.

@@ -6,6 +6,7 @@ use fastrand::Rng;
 use slotguard_model::Lsn;
 
 use crate::cluster::{Cluster, NODES, tell};
+use crate::consumers::Client;
 use crate::node::{Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
@@ -30,6 +31,8 @@ enum Event {
     Replace,
     Drop,
     UseStandby,
+    Serve,
+    StopServing,
     Consume,
     Overtake,
     Read,
@@ -73,6 +76,8 @@ const EVENTS: &[(Event, usize, bool)] = &[
     (Event::Replace, 4, false),
     (Event::Drop, 2, false),
     (Event::UseStandby, 3, false),
+    (Event::Serve, 40, false),
+    (Event::StopServing, 2, true),
     (Event::Consume, 24, false),
     (Event::Consume, 6, true),
     (Event::Overtake, 8, false),
@@ -188,6 +193,9 @@ impl Cluster {
             Event::Overtake => {
                 self.log(at, Content::CatalogChange);
                 self.log(at, Content::RunningXacts);
+                if self.once_in(2) {
+                    self.node(at).end_serving();
+                }
                 if self.once_in(3) {
                     self.drop_slot(at, name)
                 } else {
@@ -201,7 +209,7 @@ impl Cluster {
             Event::Disconnect => self.disconnect(at, name),
             Event::SwitchTwoPhase => {
                 self.disconnect(at, name);
-                self.connect(at, name, true);
+                self.connect(at, name, Client::TwoPhase);
             }
             Event::ConfirmBackwards => _ = self.confirm_backwards(at, name),
             Event::ConfirmBeyond => _ = self.confirm_beyond(at, name),
@@ -217,6 +225,8 @@ impl Cluster {
             Event::CheckpointStep => (0..=self.below(3)).for_each(|_| self.step_checkpoint(at)),
             Event::Wait => self.wait(Duration::from_millis(self.pick(&[300, 1500, 4000, 31_000]))),
             Event::UseStandby if self.node(at).mode == Mode::Standby => self.use_standby(at)?,
+            Event::Serve => self.use_copies(at),
+            Event::StopServing => self.stop_serving(at, self.pick(&GUARDED))?,
             Event::Work => self.work_on(at, 1 + self.below(4))?,
             Event::Status => _ = self.status(at)?,
             // While a node is being promoted, its walreceiver has stopped.
@@ -248,6 +258,26 @@ impl Cluster {
             _ => {}
         }
         Some(())
+    }
+
+    /// Running streams get on. Else a consumer leaves the primary for this standby, which has mostly caught up.
+    fn use_copies(&self, at: usize) {
+        for name in GUARDED {
+            let serving: Vec<_> =
+                (0..NODES).filter(|&at| self.node(at).run.streams.contains_key(&name)).collect();
+            let is_moving = serving.is_empty() || self.once_in(20);
+            if let Some(primary) =
+                self.primary().filter(|&primary| is_moving && primary != at && self.major > 15)
+            {
+                self.disconnect(primary, name);
+            }
+            for at in serving.into_iter().chain(is_moving.then_some(at)) {
+                if !self.once_in(3) {
+                    self.on_any_node(Event::Follow, at);
+                }
+                self.serve(at, name);
+            }
+        }
     }
 
     fn use_standby(&self, at: usize) -> Option<()> {
@@ -328,8 +358,9 @@ impl Cluster {
                 node.config.keep_segments.is_some() && segment_of(node.end()) > segment_of(received);
             drop(node);
             for row in status.rows.iter().filter(|row| row.guarded && row.reason.is_none() && !has_outgrown) {
+                self.stop_serving(at, row.state.name);
                 self.facts(&row.state).read = Position::default();
-                Promise::ReadyDelivers.require(self.connect(at, row.state.name, false), || row);
+                Promise::ReadyDelivers.require(self.connect(at, row.state.name, Client::Consumer), || row);
                 self.count("ready slots promoted");
             }
             Some(())

@@ -16,6 +16,7 @@ mod node;
 mod process;
 mod promises;
 mod recovery;
+mod serving;
 mod story;
 mod truth;
 mod users;
@@ -53,6 +54,11 @@ const MISTAKES: &[(&str, Promise)] = &[
     ("searching_the_catalog", Promise::NothingIsDestroyed),
     ("checking_the_catalog", Promise::CatalogIsKept),
     ("foreseeing_keep_size", Promise::ReadyDelivers),
+    ("start_at_claim", Promise::PositionNeverMovesBack),
+    ("overtaken", Promise::CatalogIsKept),
+    ("claim_timeline", Promise::NothingIsSkipped),
+    ("served_barrier", Promise::BarrierHolds),
+    ("cleared_timeline", Promise::BarrierHolds),
 ];
 
 /// What must happen at least so often in a hundred histories, on average over each full thousand.
@@ -75,6 +81,10 @@ const AT_LEAST: &[(&str, u64)] = &[
     ("invalidations by max_slot_wal_keep_size", 25),
     ("pins lost", 9),
     ("states checked", 500),
+    ("streams on standbys", 15),
+    ("claims made again", 4),
+    ("streams overtaken", 3),
+    ("confirmations passed on", 30),
 ];
 
 fn number(variable: &str) -> Option<u64> {

@@ -15,6 +15,7 @@ use crate::checkpoints::Checkpoint;
 use crate::consumers::Connection;
 use crate::disk::Disk;
 use crate::fetch::Download;
+use crate::serving::Stream;
 use crate::wal::{Position, Prefix, SEGMENT, Wal, segment_of, widen};
 
 #[derive(Clone, Copy, Debug)]
@@ -94,6 +95,7 @@ pub struct Run {
     pub vacuum: Option<Rc<u64>>,
     pub download: Weak<RefCell<Download>>,
     pub connections: BTreeMap<Name, Connection>,
+    pub streams: BTreeMap<Name, Stream>,
 }
 
 pub struct Node {
@@ -271,6 +273,7 @@ impl Node {
     pub fn end_process(&mut self, pid: i32) {
         self.run.pids.remove(&pid);
         self.run.connections.retain(|_, connection| connection.pid != pid);
+        self.run.streams.retain(|_, stream| stream.pid != pid);
         for slot in self.all().filter(|slot| slot.active_pid == Some(pid)).collect::<Vec<_>>() {
             match slot.persistency {
                 Persistency::Persistent => self.place(slot.index).now.active_pid = None,
@@ -281,6 +284,14 @@ impl Node {
             self.run.worker = None;
             self.run.memory.shared.worker.pid.store(0, std::sync::atomic::Ordering::SeqCst);
         }
+    }
+
+    /// Ends the streams that this node serves from copies, and the claims on its own slots.
+    pub fn end_serving(&mut self) {
+        let claims =
+            self.run.connections.values().filter(|connection| connection.is_claim).map(|claim| claim.pid);
+        let pids: Vec<_> = self.run.streams.values().map(|stream| stream.pid).chain(claims).collect();
+        pids.into_iter().for_each(|pid| self.end_process(pid));
     }
 
     /// Every process ends at once, and the slots are what is on disk.

@@ -184,9 +184,11 @@ impl Slots for Process<'_> {
         prepare(&slot).inspect_err(|_| self.node().remove_slot(slot.index))?;
         self.pause(2);
         tell!(self.cluster, self.at, "slotguard makes {name}");
-        let slot = Slot { persistency: Persistency::Persistent, active_pid: None, ..self.edit(slot, define) };
+        let slot = Slot { persistency: Persistency::Persistent, ..self.edit(slot, define) };
         self.node().place(slot.index).now = slot;
         let _frozen = self.lock();
+        let slot = Slot { active_pid: None, ..slot };
+        self.node().place(slot.index).now.active_pid = None;
         self.node().place(slot.index).is_dirty = true;
         self.syncing("save a new slot").map_err(Fault::new)?.save_slot(slot.index);
         Ok(slot)

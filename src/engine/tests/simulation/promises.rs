@@ -1,6 +1,7 @@
 //! The promises, and the checks of each against what really happened.
 
 use std::fmt::Debug;
+use std::ops::Range;
 use std::panic;
 use std::path::Path;
 
@@ -19,7 +20,7 @@ use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
 use crate::users::{GUARDED, PLUGIN};
-use crate::wal::{Content, Position, mapping_name, widen};
+use crate::wal::{Content, Position, Prefix, mapping_name, widen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
@@ -42,6 +43,8 @@ pub enum Promise {
     OnlyTheDivergedAreRefused,
     /// A consumer gets nothing, such as a PREPARE, before the slot is recorded with its two_phase.
     RecordComesFirst,
+    /// A standby sends only what the barrier of a primary has passed.
+    BarrierHolds,
     IdleStaysIdle,
     OwnSlotsAreLeftAlone,
     NoGapInWal,
@@ -86,9 +89,15 @@ impl Cluster {
 
     /// Whether `state` is one that the slot has had in this node's history. Returns its restart point.
     fn check_state(&self, node: &Node, state: &SlotState) -> Result<Start, Broken> {
-        let wanted = (node.position(state.restart), state.catalog_xmin);
-        let start =
-            self.facts(state).starts.iter().rfind(|start| (start.at, start.catalog_xmin) == wanted).copied();
+        // A served copy's horizon follows the records, and its restart point its own walsender.
+        let is_raised = self.facts(state).was_served
+            && widen(state.catalog_xmin)
+                <= Some(node.wal.up_to(state.confirmed.min(node.wal.end())).next_xid);
+        let is_it = |start: &&Start| {
+            start.at == node.position(state.restart)
+                && (start.catalog_xmin == state.catalog_xmin || is_raised)
+        };
+        let start = self.facts(state).starts.iter().rfind(is_it).copied();
         let is_true = start.is_some() && self.is_confirmed(node, state);
         Promise::NothingIsSkipped.check(is_true, || describe_state(state))?;
         Ok(start.expect("it has just been checked"))
@@ -96,7 +105,8 @@ impl Cluster {
 
     fn check_catalog(&self, node: &Node, state: &SlotState, end: Lsn) -> Checked {
         let (removed, needed) = (node.wal.up_to(end).removed, node.wal.up_to(state.restart).next_xid);
-        let is_kept = removed < needed || self.facts(state).is_from_standby;
+        let raised = widen(state.catalog_xmin).filter(|_| self.facts(state).was_served);
+        let is_kept = Some(removed) < raised.max(Some(needed)) || self.facts(state).is_from_standby;
         Promise::CatalogIsKept.check(is_kept, || (describe_state(state), removed))
     }
 
@@ -185,7 +195,7 @@ impl Cluster {
         // A former primary's position that no record has is lost in a failover like any other.
         let was_recorded =
             node.wal.entries_of(&old.state).any(|entry| entry.state.confirmed >= old.state.confirmed);
-        if was_recorded && !is_unsure {
+        if was_recorded && !is_unsure && !self.truth.borrow().is_restraining {
             self.check_move("in an edit: ", &node, &old.state, &new.state);
         }
     }
@@ -209,7 +219,11 @@ impl Cluster {
             } else if reason.is_none() {
                 self.count("ready slots");
                 insist("ready: ", self.check_decoding(&node, state));
-                let has_copy = node.find(&name).is_some_and(|copy| copy.state == *state);
+                // A copy that is being served has its walsender's positions until the takeover or the follower is back.
+                let has_copy = node.find(&name).is_some_and(|copy| {
+                    let is_served = node.run.memory.per_slot[copy.index].served.id(&copy.state).is_some();
+                    copy.state == *state || (is_served && is_same_stream(&copy.state, state))
+                });
                 let is_recorded = node
                     .prefix()
                     .recorded
@@ -293,6 +307,26 @@ impl Cluster {
             && recorded.is_some_and(|recorded| recorded.database != state.database);
         Promise::RecordComesFirst
             .require(is_recorded || is_clashing || !GUARDED.contains(&state.name), || (state, recorded));
+    }
+
+    /// A standby sends the transactions in `range`, which it has decoded with the catalog as of `seen`.
+    pub fn check_sending(
+        &self,
+        node: &Node,
+        state: &SlotState,
+        start: Position,
+        range: Range<Lsn>,
+        seen: &Prefix,
+    ) {
+        let (facts, end) = (self.facts(state).clone(), node.position(range.end));
+        let released = self.truth.borrow().released.get(&end.era).copied();
+        Promise::BarrierHolds.require(Some(end.lsn) <= released, || (end, released));
+        Promise::OnlyTheDivergedAreRefused
+            .require(node.has(start) || facts.has_lost_track, || ("served", start));
+        let needed = node.wal.up_to(range.start).next_xid;
+        let is_excused = facts.is_from_standby || facts.has_lost_track;
+        Promise::CatalogIsKept
+            .require(seen.removed < needed || is_excused, || ("served", range, seen.removed));
     }
 
     /// Checks each slot that is invalid on the primary, and that slotguard has finished with.

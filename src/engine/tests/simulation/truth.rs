@@ -32,6 +32,10 @@ pub struct Facts {
     pub confirmations: Vec<(Position, Lsn)>,
     /// How far its consumer has read.
     pub read: Position,
+    /// A walsender has begun to serve a copy of it.
+    pub was_served: bool,
+    /// How often it has been let in.
+    pub admissions: u32,
     /// The end of the record that its consumer last waited for.
     pub awaited_record: Option<Position>,
     /// A user has dropped it on a primary, so no node owes it any more.
@@ -62,6 +66,10 @@ pub struct Truth {
     pub owed: BTreeMap<Name, u32>,
     /// The slots that `status` has shown as held on the primary, and that it has not let go since.
     pub shown_held: BTreeSet<Name>,
+    /// A standby's walsender is taking back what the server has just taken in.
+    pub is_restraining: bool,
+    /// For each era, how far into it a primary has let a standby serve.
+    pub released: BTreeMap<u32, Lsn>,
     /// The primary has dropped its anchor since the failover.
     pub has_dropped_anchor: bool,
     /// The primary had max_slot_wal_keep_size set when it last logged a record.
@@ -89,8 +97,8 @@ impl Cluster {
     }
 
     pub fn note_copy(&self, source: &SlotState, copy: &SlotState) {
-        let Facts { starts, is_from_standby, .. } = self.facts(source).clone();
-        *self.facts(copy) = Facts { starts, is_from_standby, ..Facts::default() };
+        let Facts { starts, is_from_standby, was_served, .. } = self.facts(source).clone();
+        *self.facts(copy) = Facts { starts, is_from_standby, was_served, ..Facts::default() };
     }
 
     pub fn note_created(&self, node: &Node, state: &SlotState) {
@@ -131,10 +139,11 @@ impl Cluster {
         self.facts(state).confirmations.push((node.position(state.confirmed), state.two_phase_at));
     }
 
-    /// The switch makes the slot's position no better and no worse than it was.
+    /// The switch makes the slot's position no better and no worse than it was. Nor does it an earlier one, which is
+    /// logged for as long as a confirmation has not been judged.
     pub fn note_two_phase(&self, before: &SlotState, after: &SlotState) {
         let confirmations = &mut self.facts(before).confirmations;
-        let same = confirmations.iter().filter(|(position, _)| position.lsn == before.confirmed);
+        let same = confirmations.iter().filter(|(position, _)| position.lsn <= before.confirmed);
         let switched: Vec<_> = same.map(|&(position, _)| (position, after.two_phase_at)).collect();
         confirmations.extend(switched);
     }
