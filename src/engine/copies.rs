@@ -8,6 +8,11 @@ use slotguard_model::tag::Tag;
 use crate::tags;
 use crate::world::{Fault, World};
 
+/// See `PerSlot::in_history`.
+pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
+    local.tagged.id().is_some_and(|id| world.per_slot()[local.slot.index].in_history.matches((local.slot.name(), id)))
+}
+
 /// What a slot is to become.
 pub struct Target {
     pub state: SlotState,
@@ -24,15 +29,13 @@ impl Target {
     fn place(&self, world: &dyn World, slot: &mut Slot) {
         let raised = world.shared().replay.horizon().filter(|_| world.in_recovery()).unwrap_or(Xid::NONE);
         let state = if self.leaves_positions(world, slot) {
-            self.state.with_positions_of(&slot.state)
+            let catalog_xmin = slot.state.catalog_xmin.raised_to(self.state.catalog_xmin);
+            SlotState { catalog_xmin, ..self.state.with_positions_of(&slot.state) }
         } else {
             self.state
         };
         (slot.state, slot.synced) = (state, self.synced);
         slot.effective_catalog_xmin = state.catalog_xmin.raised_to(raised);
-        if world.per_slot()[slot.index].served.is_streaming(slot) && state.is_valid() {
-            slot.state.catalog_xmin = slot.effective_catalog_xmin;
-        }
     }
 
     /// Whether a consumer streams from this very slot, whose positions are then its walsender's and replay's to move.

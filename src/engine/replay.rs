@@ -78,6 +78,8 @@ fn move_served_copies(world: &dyn World, record: &[u8], end: Lsn) {
                     && entry.held.is_none()
                 {
                     slot.state.confirmed = slot.state.confirmed.max(entry.state.confirmed);
+                    // A walsender sets the horizon that is in force from this one, and would move it back.
+                    slot.state.catalog_xmin = slot.state.catalog_xmin.raised_to(entry.state.catalog_xmin);
                 }
             }
             Mention::Entry(_) | Mention::Gone => served.recorded.raise(Lsn::MAX),
@@ -100,10 +102,6 @@ fn move_horizon(world: &dyn World, horizon: Xid) {
             (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon);
         } else if per_slot[slot.index].has_copy(&slot.state) {
             slot.effective_catalog_xmin = slot.effective_catalog_xmin.raised_to(horizon);
-            // A walsender sets the horizon that is in force from this one, and would move it back.
-            if per_slot[slot.index].served.is_streaming(slot) {
-                slot.state.catalog_xmin = slot.effective_catalog_xmin;
-            }
         }
     });
     world.recompute_horizons();

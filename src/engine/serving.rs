@@ -10,7 +10,7 @@
 //! 4. The copy's position is always one that the consumer has confirmed, and within the replayed WAL.
 //!
 //! While a stream runs, the follower leaves the copy's positions alone. The server moves them as it does on a primary,
-//! and replay raises them to each record's.
+//! and replay raises confirmed_flush and catalog_xmin to each record's.
 
 use slotguard_model::claim::Grant;
 use slotguard_model::copy::LocalSlot;
@@ -20,7 +20,7 @@ use slotguard_model::{Lsn, Timeline};
 
 use crate::shared::Phase;
 use crate::world::{Published, World};
-use crate::{recorder, slots};
+use crate::{copies, recorder, slots};
 
 /// Why a standby cannot serve a slot, or not any longer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,14 +50,12 @@ pub fn grant(world: &dyn World, local: &LocalSlot, is_two_phase: bool, fork: Opt
 /// Comes before the claim, in the process that has acquired the copy, so that replay misses no later record.
 pub fn mark(world: &dyn World, local: &LocalSlot) -> Result<(), Unserved> {
     let (place, mut is_followed) = (&world.per_slot()[local.slot.index], false);
-    let id = local.tagged.id().filter(|_| local.tagged.is_copy()).ok_or(Unserved::NotFollowed)?;
+    let id = local.tagged.id().filter(|_| local.tagged.is_copy() && copies::is_in_history(world, local)).ok_or(Unserved::NotFollowed)?;
     world.shared().replay.has_served.set(true);
     world.change_slot(&local.slot, &mut |slot| {
         is_followed = place.has_copy(&slot.state);
         if is_followed {
             place.served.begin(slot, id);
-            // The server sets the horizon that is in force from this one, and would undo what replay has raised.
-            slot.state.catalog_xmin = slot.effective_catalog_xmin;
         }
     });
     if is_followed { Ok(()) } else { Err(Unserved::NotFollowed) }

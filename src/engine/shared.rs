@@ -134,6 +134,9 @@ pub struct PerSlot {
     pub tag_version: AtomicU32,
     /// On a standby: the slot here follows the records, so replay may raise its horizon.
     pub copy: Fingerprint,
+    /// The copy here, by its name and identity, has been found to stand within the WAL that this run has replayed. However
+    /// far a stream then moves it, it is not of a timeline that replay has left.
+    pub in_history: Fingerprint,
     pub served: ServedCopy,
     /// A user's slot here has been decoded from during recovery. Its position is then one of this node's
     /// history, even if it has streamed on past the promotion.

@@ -254,9 +254,13 @@ impl Follower {
     }
 }
 
-/// The timeline that a state which was read from a file describes.
+/// The timeline that a state which was read from a file describes. With no such state it is the one that redo began on,
+/// however late the worker is.
 pub fn first_timeline(world: &dyn World, saved: &ReplayedSlots) -> Timeline {
-    saved.newest().map_or(world.timeline(), |newest| newest.timeline.min(world.timeline()))
+    let first = world.shared().replay.first.get().get();
+    let at_redo = || first.map(|first| world.history().timeline_at(Lsn(first.0 - 1)));
+    let known = saved.newest().map(|newest| newest.timeline).or_else(at_redo);
+    known.map_or(world.timeline(), |timeline| timeline.min(world.timeline()))
 }
 
 fn has_lost_its_tag(world: &dyn World, local: &LocalSlot) -> bool {

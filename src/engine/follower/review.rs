@@ -14,7 +14,7 @@ use slotguard_model::status::{StatusRow, StatusRows};
 use slotguard_model::tag::{Tag, Tagged};
 use slotguard_model::{Lsn, Moment, Name};
 
-use crate::copies::Target;
+use crate::copies::{self, Target};
 use crate::prerequisites::Prerequisites;
 use crate::records::RecordReader;
 use crate::timing::SLICE;
@@ -129,7 +129,9 @@ impl Review<'_> {
             None if world.database_exists(entry.state.database) => None,
             None => return Err(Reason::DatabaseMissing { database: entry.state.database }),
         };
-        let state = copy::wanted(entry, copy.filter(|_| !world.skips("copy_ahead")), self.history_end);
+        let is_in_history = copy.is_some_and(|copy| copies::is_in_history(world, copy));
+        let history_end = if is_in_history { Lsn::MAX } else { self.history_end };
+        let state = copy::wanted(entry, copy.filter(|_| !world.skips("copy_ahead")), history_end);
         if state.is_valid() {
             self.check_position(entry)
                 .and_then(|()| self.check_files(entry, &state))
@@ -196,16 +198,24 @@ impl Review<'_> {
         // The server refuses to decode from a synced slot in recovery, and Patroni drops one that has only the other flag.
         let state = SlotState { failover: state.failover && !world.serves_on_standby(), ..state };
         let target = Target { state, tag: Tag::of_copy(entry, world.system_id()), synced: state.failover };
+        let is_replayed = state.is_usable() && state.confirmed <= world.end_of_wal();
+        let note = |slot: &Slot| {
+            world.per_slot()[slot.index].in_history.set(is_replayed.then_some((state.name, entry.id)));
+        };
         let written = match copy {
-            Some(copy) if target.is_met_by(world, copy) => return Ok(()),
+            Some(copy) if target.is_met_by(world, copy) => {
+                note(&copy.slot);
+                return Ok(());
+            }
             Some(copy) => target.update(world, copy).inspect(|moved| self.moved.extend(moved)),
             None if world.free_places() == 0 => {
                 return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
             }
             None if !self.has_time() => Ok(None),
-            None => target.create(world).map(Some),
+            // Promoted meanwhile, this node may have pruned the catalog before the copy held it. The takeover looks.
+            None => target.create(world).map(|copy| (world.in_recovery() || !slots::remove(world, &copy)).then_some(copy)),
         };
-        written.inspect_err(|fault| world.report(fault))?.ok_or_else(|| self.records.catching_up())?;
+        note(&written.inspect_err(|fault| world.report(fault))?.ok_or_else(|| self.records.catching_up())?);
         self.has_changed = true;
         Ok(())
     }

@@ -73,6 +73,7 @@ pub struct Recorder {
     last: Outcome,
     /// The times that an earlier worker or primary has logged have been looked up.
     has_inherited: bool,
+    has_saved_pin: bool,
     /// The records of the last pass.
     written: Vec<Written>,
     /// Goes into each record of the whole set.
@@ -194,6 +195,10 @@ impl Recorder {
 
         let needs_pin = seen.iter().any(|observed| observed.entry.state.is_valid());
         let mut pin = Pin::find(self.cache.slots());
+        if !self.has_saved_pin {
+            pin.as_ref().map_or(Ok(()), |pin| pin.save(world))?;
+            self.has_saved_pin = true;
+        }
         if needs_pin && pin.is_none() {
             let stand_in = Pin::stand_in(self.cache.slots()).filter(|_| inheritance.anchor_stays);
             if stand_in.is_none() || (self.whole.is_some() && !inheritance.needs_room) {

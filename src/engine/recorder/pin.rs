@@ -77,6 +77,11 @@ impl Pin {
         saved.inspect_err(|_| self.set(world, before)).map(|()| true)
     }
 
+    /// An earlier worker may have lowered the pin, and died before it had saved that.
+    pub fn save(&self, world: &dyn World) -> Result<(), Fault> {
+        if self.is_stand_in() { Ok(()) } else { world.save_slot(&self.0) }
+    }
+
     /// Every record with an older horizon has been followed by a flushed one. The next checkpoint
     /// saves this: a pin that a crash puts back holds more, not less.
     pub fn raise(&self, world: &dyn World, horizon: Xid) -> Result<(), Fault> {

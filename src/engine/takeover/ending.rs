@@ -15,7 +15,7 @@ use slotguard_model::{Lsn, Name, Timeline};
 use crate::recorder::{self, snapshots::Snapshots};
 use crate::records::RecordReader;
 use crate::world::{Fault, LogLine, World};
-use crate::{anchor, follower, slots};
+use crate::{anchor, copies, follower, slots};
 
 pub struct Ending {
     /// The records up to the end of the WAL, as they were before this worker wrote any.
@@ -195,8 +195,14 @@ impl Ending {
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
         let was_open = !self.promoted || !world.enabled();
-        let has_been_used =
-            was_open && !is_disguised && copied_up_to.is_some_and(|end| state.confirmed > end);
+        // A recovery target can leave a copy far ahead. The takeover may have said so, and crashed before it set it back.
+        let is_held_here = recorded.is_some_and(|it| it.entry.held.is_some())
+            && self.replayed.newest().is_some_and(|newest| newest.timeline == world.timeline())
+            && tag.is_some_and(|tag| tag.kind == TagKind::Copy);
+        let has_been_used = was_open
+            && !is_disguised
+            && !is_held_here
+            && copied_up_to.is_some_and(|end| state.confirmed > end);
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
             Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))
@@ -277,7 +283,8 @@ impl Ending {
         let conflict = self.at.filter(|_| follower::has_conflicted(&local.slot, &entry.state));
         let conflict = conflict.map(|at| Unpinned { from: at, until: Some(at) });
         entry.held = self.hold(&entry.state, entry.held, Unpinned::union(earlier, conflict));
-        let state = copy::wanted(&entry, Some(local), self.history_end);
+        let history_end = self.at.filter(|_| copies::is_in_history(world, local)).unwrap_or(self.history_end);
+        let state = copy::wanted(&entry, Some(local), history_end);
         match state.restart == entry.state.restart {
             true => as_copy(world, Entry { state, ..entry }, recorded),
             false => with_own_snapshot(world, Entry { state, ..entry })

@@ -302,7 +302,17 @@ impl Cluster {
             self.facts(&slot.state).confirmations.push(fork);
         }
         drop(node);
-        match self.run(at, connection.pid, |world| (probation.judge(world, &slot), ask::nudge(world)).0)? {
+        let verdict = self.run(at, connection.pid, |world| {
+            let verdict = probation.judge(world, &slot);
+            // If the tag cannot be written the fork stays, and the recorder takes what follows for not judged yet.
+            let mut facts = self.facts(&slot.state);
+            facts.may_stop_short |= world.has_failed.get();
+            facts.may_move_back |= world.has_failed.get();
+            drop(facts);
+            ask::nudge(world);
+            verdict
+        });
+        match verdict? {
             Ok(Verdict::Passed(_)) => self.count("forks forgotten at a confirmation"),
             Ok(Verdict::Undecided) => connection.probation = Some(probation),
             Err(_) => {

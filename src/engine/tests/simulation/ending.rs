@@ -14,7 +14,7 @@ use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
 use crate::users::GUARDED;
-use crate::wal::{Content, Position, RECORD};
+use crate::wal::{Content, Position, SEGMENT};
 
 const ROUNDS: usize = 30;
 const ENOUGH_SLOTS: usize = 6;
@@ -116,7 +116,7 @@ impl Cluster {
                 lost.into_iter().for_each(|row| _ = self.drop_slot(at, row.state.name));
                 self.checkpoint(primary);
             }
-            Reason::Unverified if self.has_guessed_fork(primary) => {
+            Reason::Unverified if self.has_kept_timeline(primary) => {
                 self.log(primary, Content::RunningXacts);
                 for slot in GUARDED.iter().filter_map(|name| self.node(primary).find(name)) {
                     self.facts(&slot.state).read = Position::default();
@@ -134,12 +134,12 @@ impl Cluster {
         }
     }
 
-    /// With no new timeline, the primary may have taken one of its predecessor's restarts for the fork. That
-    /// node then cannot tell the records from its own, until the consumer has moved on.
-    fn has_guessed_fork(&self, primary: usize) -> bool {
+    /// After a failover that began no timeline, the former primary may be unable to tell the records from its own, until
+    /// the consumer has moved on.
+    fn has_kept_timeline(&self, primary: usize) -> bool {
         let node = self.node(primary);
-        let mut forks = node.prefix().recorded.values().filter_map(|recorded| recorded.entry.fork);
-        forks.any(|fork| node.position(fork.lsn).era == node.position(Lsn(fork.lsn.0 + RECORD)).era)
+        let mut restarts = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter().filter(|it| it.content == Content::ShutdownCheckpoint);
+        restarts.any(|item| item.after.era != node.position(item.start).era)
     }
 
     fn what_is_left(&self, at: usize, primary: usize) -> Option<String> {

@@ -156,7 +156,9 @@ impl Cluster {
         }
         for slot in node.all().filter(|_| self.leader.get() != at) {
             let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
-            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart;
+            // A former primary's slot whose tag never reached the disk looks like a user's.
+            let is_tagged = node.disk.read(&files::slot_folder(&slot.name()).join("slotguard.tag")).is_ok();
+            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
         }
     }
 }

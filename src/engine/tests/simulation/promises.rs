@@ -83,16 +83,17 @@ fn is_same_stream(one: &SlotState, other: &SlotState) -> bool {
 
 impl Cluster {
     pub fn is_confirmed(&self, node: &Node, state: &SlotState) -> bool {
-        let confirmation = (node.position(state.confirmed), state.two_phase_at);
-        self.facts(state).confirmations.contains(&confirmation)
+        let (confirmation, facts) = ((node.position(state.confirmed), state.two_phase_at), self.facts(state));
+        let covers = |&(later, _): &(Position, Lsn)| later.lsn >= state.confirmed && node.has(later);
+        facts.confirmations.contains(&confirmation) || (facts.may_stop_short && facts.confirmations.iter().any(covers))
     }
 
     /// Whether `state` is one that the slot has had in this node's history. Returns its restart point.
     fn check_state(&self, node: &Node, state: &SlotState) -> Result<Start, Broken> {
-        // A served copy's horizon follows the records, and its restart point its own walsender.
-        let is_raised = self.facts(state).was_served
-            && widen(state.catalog_xmin)
-                <= Some(node.wal.up_to(state.confirmed.min(node.wal.end())).next_xid);
+        // The horizon may be that of a later restart point, if that is confirmed. The server too moves each on its own.
+        let is_raised = self.facts(state).starts.iter().any(|later| {
+            later.catalog_xmin == state.catalog_xmin && (state.restart..state.confirmed).contains(&later.at.lsn)
+        });
         let is_it = |start: &&Start| {
             start.at == node.position(state.restart)
                 && (start.catalog_xmin == state.catalog_xmin || is_raised)
@@ -105,7 +106,7 @@ impl Cluster {
 
     fn check_catalog(&self, node: &Node, state: &SlotState, end: Lsn) -> Checked {
         let (removed, needed) = (node.wal.up_to(end).removed, node.wal.up_to(state.restart).next_xid);
-        let raised = widen(state.catalog_xmin).filter(|_| self.facts(state).was_served);
+        let raised = widen(state.catalog_xmin);
         let is_kept = Some(removed) < raised.max(Some(needed)) || self.facts(state).is_from_standby;
         Promise::CatalogIsKept.check(is_kept, || (describe_state(state), removed))
     }
@@ -137,7 +138,9 @@ impl Cluster {
         let is_record = matches!(node.wal.at(start).map(|item| &item.content), Some(Content::Record(_)));
         for recorded in prefix.recorded.values().filter(|recorded| recorded.entry.state.is_usable()) {
             let (state, hold) = (&recorded.entry.state, recorded.entry.held.unwrap_or_default());
-            if hold.beyond.is_some() {
+            // A position beyond the WAL is tested against a fork only if that is noticed.
+            let facts = self.facts(state).clone();
+            if hold.beyond.is_some() || (facts.has_overshot && facts.has_lost_track) {
                 continue;
             }
             if is_record {
@@ -206,7 +209,9 @@ impl Cluster {
             let (name, state) = (row.state.name, &row.state);
             let reason = row.reason.as_ref();
             tell!(self, at, "status of {name}: {}", reason.map_or("ready".into(), Reason::detail));
-            if let Some(Reason::PositionBeyondFork { .. }) = reason {
+            // The row of a standby may show the copy of an earlier slot of that name.
+            let is_current = node.is_primary() || self.is_recorded_anywhere(&node, state);
+            if let Some(Reason::PositionBeyondFork { .. }) = reason.filter(|_| is_current) {
                 let is_beyond = !self.is_confirmed(&node, state) || self.facts(state).has_overshot;
                 Promise::NothingIsDestroyed.require(is_beyond, || row);
             }
@@ -264,7 +269,7 @@ impl Cluster {
             return Promise::NothingIsSkipped.require(is_own, || ("a copy is read on a standby", state));
         }
         self.count("consumers let in");
-        let owed = self.owed(&state.name);
+        let owed = self.owed(&state.name).filter(|&owed| !self.facts_of(owed).has_lost_track);
         Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
         Promise::OnlyTheDivergedAreRefused
             .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));

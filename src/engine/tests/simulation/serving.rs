@@ -99,19 +99,13 @@ impl Cluster {
         node.place(slot.index).now = slot;
         drop(node);
         let local = Some(slots::with_tag(world, slot)).filter(|local| local.is_recorded())?;
-        self.facts(&slot.state).was_served = true;
+        // The copy is moved toward the primary's position, as far as this node has got.
+        self.facts(&slot.state).may_stop_short = true;
         serving::mark(world, &local).ok()?;
         let asked = self.facts(&slot.state).read;
         let (claim, grant) = self.claim(at, name, Client::FirstClaim)?;
         let admissions = self.facts(&slot.state).admissions;
-        // All before the primary's position is confirmed, so the copy may be moved as far as this node has got.
-        let node = world.node();
-        if grant.timeline == node.prefix().timeline() {
-            let reached = node.position(grant.confirmed.min(node.end()));
-            self.facts(&slot.state).confirmations.push((reached, slot.state.two_phase_at));
-        }
-        drop(node);
-        let Ok(served) = self.calmly(|| Served::begin(world, &local, asked.lsn, &grant)) else {
+        let Ok(served) = Served::begin(world, &local, asked.lsn, &grant) else {
             self.node(claim.0).end_process(claim.1);
             return None;
         };
@@ -151,7 +145,10 @@ impl Cluster {
     }
 
     fn take_steps(&self, world: &Process<'_>, at: usize, stream: &mut Stream) -> Result<(), Unserved> {
-        let (name, is_due) = (stream.slot.name(), || !self.once_in(4));
+        let (name, is_due) = (stream.slot.name(), || {
+            world.pause(1);
+            !self.once_in(4)
+        });
         stream.claim.take_if(|&mut (primary, pid)| !self.node(primary).run.pids.contains(&pid));
         if stream.claim.is_none()
             && is_due()

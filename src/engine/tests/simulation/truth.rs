@@ -32,8 +32,8 @@ pub struct Facts {
     pub confirmations: Vec<(Position, Lsn)>,
     /// How far its consumer has read.
     pub read: Position,
-    /// A walsender has begun to serve a copy of it.
-    pub was_served: bool,
+    /// It may stand short of a confirmation, at a position that was never confirmed. Each place that sets this says why.
+    pub may_stop_short: bool,
     /// How often it has been let in.
     pub admissions: u32,
     /// The end of the record that its consumer last waited for.
@@ -97,8 +97,8 @@ impl Cluster {
     }
 
     pub fn note_copy(&self, source: &SlotState, copy: &SlotState) {
-        let Facts { starts, is_from_standby, was_served, .. } = self.facts(source).clone();
-        *self.facts(copy) = Facts { starts, is_from_standby, was_served, ..Facts::default() };
+        let Facts { starts, is_from_standby, may_stop_short, .. } = self.facts(source).clone();
+        *self.facts(copy) = Facts { starts, is_from_standby, may_stop_short, ..Facts::default() };
     }
 
     pub fn note_created(&self, node: &Node, state: &SlotState) {
@@ -139,11 +139,10 @@ impl Cluster {
         self.facts(state).confirmations.push((node.position(state.confirmed), state.two_phase_at));
     }
 
-    /// The switch makes the slot's position no better and no worse than it was. Nor does it an earlier one, which is
-    /// logged for as long as a confirmation has not been judged.
+    /// The switch makes the slot's position no better and no worse than it was.
     pub fn note_two_phase(&self, before: &SlotState, after: &SlotState) {
         let confirmations = &mut self.facts(before).confirmations;
-        let same = confirmations.iter().filter(|(position, _)| position.lsn <= before.confirmed);
+        let same = confirmations.iter().filter(|(position, _)| position.lsn == before.confirmed);
         let switched: Vec<_> = same.map(|&(position, _)| (position, after.two_phase_at)).collect();
         confirmations.extend(switched);
     }
