@@ -18,7 +18,7 @@ fi
 
 plant() {
     case $1 in
-    record) cp "$root"/src/model/tests/format-1/*.record "$2" ;;
+    record | claim) cp "$root"/src/model/tests/format-1/*.record "$2" ;;
     stored) cp "$root"/src/model/tests/format-1/*.{state,tag} "$2" ;;
     barrier)
         printf 'ANY 1 (a, "node-1", *)' >"$2/any"

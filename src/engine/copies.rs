@@ -10,7 +10,10 @@ use crate::world::{Fault, World};
 
 /// See `PerSlot::in_history`.
 pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
-    local.tagged.id().is_some_and(|id| world.per_slot()[local.slot.index].in_history.matches((local.slot.name(), id)))
+    local
+        .tagged
+        .id()
+        .is_some_and(|id| world.per_slot()[local.slot.index].in_history.matches((local.slot.name(), id)))
 }
 
 /// What a slot is to become.

@@ -50,7 +50,11 @@ pub fn grant(world: &dyn World, local: &LocalSlot, is_two_phase: bool, fork: Opt
 /// Comes before the claim, in the process that has acquired the copy, so that replay misses no later record.
 pub fn mark(world: &dyn World, local: &LocalSlot) -> Result<(), Unserved> {
     let (place, mut is_followed) = (&world.per_slot()[local.slot.index], false);
-    let id = local.tagged.id().filter(|_| local.tagged.is_copy() && copies::is_in_history(world, local)).ok_or(Unserved::NotFollowed)?;
+    let id = local
+        .tagged
+        .id()
+        .filter(|_| local.tagged.is_copy() && copies::is_in_history(world, local))
+        .ok_or(Unserved::NotFollowed)?;
     world.shared().replay.has_served.set(true);
     world.change_slot(&local.slot, &mut |slot| {
         is_followed = place.has_copy(&slot.state);

@@ -89,7 +89,12 @@ pub(crate) fn invalidate(world: &dyn World, slot: &Slot, cause: Invalidation) {
 /// Drops a slot of slotguard's. Returns false if that cannot be done just now.
 pub(crate) fn remove(world: &dyn World, slot: &Slot) -> bool {
     let dropped = world.failpoint("copy_drop").and_then(|()| world.drop_slot(slot));
-    dropped.inspect_err(|fault| world.report(fault)).unwrap_or(false)
+    let is_gone = dropped.inspect_err(|fault| world.report(fault)).unwrap_or(false);
+    if is_gone {
+        // A user's slot of that name may come to this place.
+        world.per_slot()[slot.index].set_copy(None);
+    }
+    is_gone
 }
 
 /// The worker's view of the slots, which reads a tag only when it may have changed.

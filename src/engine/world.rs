@@ -100,7 +100,7 @@ pub trait Slots {
         prepare: &mut dyn FnMut(&Slot) -> Result<(), Fault>,
         define: Edit<'_>,
     ) -> Result<Slot, Fault>;
-    /// Returns false if another process has the slot.
+    /// Returns false if another process has the slot, or its restart_lsn has changed: it may be another slot by now.
     fn drop_slot(&self, slot: &Slot) -> Result<bool, Fault>;
 
     /// Puts changed horizons and restart points into force. If a horizon has gone back, every session is made

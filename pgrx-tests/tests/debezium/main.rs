@@ -1,5 +1,5 @@
 //! `make test-debezium`: Debezium's PostgreSQL connector gets through a crash under load and a switchover, and takes
-//! its snapshots on either side of a failover. slotguard has its default settings.
+//! its snapshots on either side of a failover. slotguard has its default settings, but where a standby serves the connector.
 //!
 //! `DEBEZIUM_JAVA` names the program `java`, and `DEBEZIUM_CLASSPATH` has Debezium's jars and the compiled Connector.java.
 
@@ -257,4 +257,33 @@ fn a_connector_that_is_ahead_of_the_failover_is_refused_until_it_takes_a_new_sna
     connector.wait_snapshot(110);
     connector.catch_up(&rig.b);
     rig.b.compare(&[&connector.keys()]).assert_exact();
+}
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn a_connector_on_a_standby_gets_through_its_shutdown_and_the_death_of_the_primary() {
+    let cluster = Cluster::new();
+    let rig = Rig::new(&cluster);
+    let c = cluster.standby("c", &rig.a);
+    [&rig.a, &rig.b, &c].iter().for_each(|node| node.reload(&[("slotguard.serve_on_standby", "on")]));
+    rig.create_slot();
+    c.wait_ready("s");
+    rig.proxy.lead_to(&c);
+    let mut connector = rig.connector("initial");
+    connector.wait_snapshot(100);
+    let load = rig.a.start_load(Workload::default());
+    connector.wait("rows stream", |connector| connector.events("c").len() > 200);
+    let consumed_on = || rig.a.get::<String>("select consumed_on from slotguard.status");
+    assert_eq!(consumed_on(), "c");
+
+    rig.proxy.lead_to(&rig.b);
+    c.stop(Shutdown::Fast);
+    connector.catch_up(&rig.a);
+    assert_eq!(consumed_on(), "b");
+    rig.a.kill();
+    load.stop();
+    rig.promote();
+
+    connector.catch_up(&rig.b);
+    rig.b.compare(&[&connector.keys()]).assert_complete();
 }

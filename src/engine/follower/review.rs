@@ -130,7 +130,9 @@ impl Review<'_> {
             None => return Err(Reason::DatabaseMissing { database: entry.state.database }),
         };
         let is_in_history = copy.is_some_and(|copy| copies::is_in_history(world, copy));
-        let history_end = if is_in_history { Lsn::MAX } else { self.history_end };
+        // Only the record knows of a failover that has begun no timeline.
+        let fork = entry.fork.map_or(Lsn::MAX, |fork| fork.lsn);
+        let history_end = if is_in_history { Lsn::MAX } else { self.history_end.min(fork) };
         let state = copy::wanted(entry, copy.filter(|_| !world.skips("copy_ahead")), history_end);
         if state.is_valid() {
             self.check_position(entry)
@@ -144,6 +146,10 @@ impl Review<'_> {
             // If the server has made no copy by then, a promotion must.
             return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
         }
+        // A stream's own restart point stays through a promotion.
+        let served = copy.filter(|copy| world.per_slot()[copy.slot.index].served.is_streaming(&copy.slot));
+        let kept = served.filter(|copy| copy.state().is_usable() && copy.state().same_two_phase(&state));
+        let state = kept.map_or(state, |copy| SlotState { restart: copy.state().restart, ..state });
         state.invalidated.map_or(Ok(state), |cause| Err(Reason::Invalidated { cause }))
     }
 
@@ -213,7 +219,9 @@ impl Review<'_> {
             }
             None if !self.has_time() => Ok(None),
             // Promoted meanwhile, this node may have pruned the catalog before the copy held it. The takeover looks.
-            None => target.create(world).map(|copy| (world.in_recovery() || !slots::remove(world, &copy)).then_some(copy)),
+            None => target
+                .create(world)
+                .map(|copy| (world.in_recovery() || !slots::remove(world, &copy)).then_some(copy)),
         };
         note(&written.inspect_err(|fault| world.report(fault))?.ok_or_else(|| self.records.catching_up())?);
         self.has_changed = true;

@@ -194,7 +194,8 @@ impl Ending {
         // gets beyond both its record and the fork.
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
-        let was_open = !self.promoted || !world.enabled();
+        // Nobody has used it since the server started, so beyond that point it is a copy that a recovery target left ahead.
+        let was_open = (!self.promoted && state.confirmed <= world.redo()) || !world.enabled();
         // A recovery target can leave a copy far ahead. The takeover may have said so, and crashed before it set it back.
         let is_held_here = recorded.is_some_and(|it| it.entry.held.is_some())
             && self.replayed.newest().is_some_and(|newest| newest.timeline == world.timeline())

@@ -114,7 +114,7 @@ impl Drop for Held {
     }
 }
 
-/// Drops a slot unless some process has acquired it. Returns whether the slot is gone.
+/// Drops a slot unless some process has acquired it, or its restart_lsn has changed. Returns whether the slot is gone.
 ///
 /// The slot loses its database, becomes ephemeral and is acquired in one step, under the exclusive control
 /// lock. So replay of DROP DATABASE either drops it first, or no longer counts it as the database's.
@@ -130,7 +130,7 @@ pub fn drop_if_free(slot: &Slot) -> bool {
     // SAFETY: a comparison and assignments under the slot's spinlock.
     let database = unsafe {
         spinning(&raw mut (*raw).mutex, || {
-            ((*raw).active_pid == 0).then(|| {
+            ((*raw).active_pid == 0 && (*raw).data.restart_lsn == slot.state.restart.0).then(|| {
                 ((*raw).active_pid, (*raw).data.persistency) = (me, Raw::RS_EPHEMERAL);
                 #[cfg(any(feature = "pg17", feature = "pg18"))]
                 {

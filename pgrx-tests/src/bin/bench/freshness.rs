@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use slotguard_tests::{Consumer, Lsn};
 
 use crate::figure::{Figure, Samples, Target, millis};
-use crate::rig::{CORE, Pair, Side, pause_unevenly, time_until, turns};
+use crate::rig::{CORE, Pair, Side, consuming, pause_unevenly, time_until, turns};
 use crate::sized;
 
 /// The server's sync sleeps for at most 30 s.
@@ -48,7 +48,7 @@ pub fn new_slot() -> Vec<Figure> {
                 pair.create_slot(&slot);
                 let created = Instant::now();
                 let wait = || millis(created.elapsed()) + time_until(limit(), || pair.is_ready(&slot));
-                samples[side].push(if has_consumer { pair.while_consuming(&slot, wait) } else { wait() });
+                samples[side].push(if has_consumer { consuming(&pair.a, &slot, wait) } else { wait() });
                 pair.a.drop_slot(&slot);
             }
         }
@@ -94,7 +94,7 @@ pub fn confirmation_under_load() -> Vec<Figure> {
         confirm_once(pair, &mut consumer);
         sample_for_a_turn(&mut now_and_then[side], || confirm_once(pair, &mut consumer));
         consumer.close();
-        pair.while_consuming("s1", || {
+        consuming(&pair.a, "s1", || {
             sample_for_a_turn(&mut always[side], || time_to_copy(pair, pair.a.confirmed_flush("s1")));
         });
     }

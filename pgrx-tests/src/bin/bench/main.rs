@@ -9,6 +9,7 @@ mod overhead;
 mod plot;
 mod report;
 mod rig;
+mod serving;
 mod worker;
 
 use std::path::PathBuf;
@@ -20,7 +21,7 @@ use figure::Figure;
 
 type Measure = fn() -> Vec<Figure>;
 
-const MEASURES: [(&str, Measure); 12] = [
+const MEASURES: [(&str, Measure); 13] = [
     ("ready", freshness::new_slot),
     ("confirm_busy", freshness::confirmation_under_load),
     ("confirm_quiet", freshness::confirmation_after_quiet),
@@ -29,6 +30,7 @@ const MEASURES: [(&str, Measure); 12] = [
     ("barrier_latency", barrier::latency),
     ("barrier_record", barrier::cost_of_a_record),
     ("pgbench", overhead::pgbench),
+    ("serving", serving::primary_cpu),
     ("idle", overhead::idle),
     ("scan", worker::scan),
     ("promotion", overhead::promotion),

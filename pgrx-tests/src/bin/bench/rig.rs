@@ -114,23 +114,23 @@ impl Pair {
         wait_until("pgbench is under way", || written() >= before + 20);
         load
     }
+}
 
-    /// Runs `work` while a consumer confirms each commit and keepalive of the slot.
-    pub fn while_consuming<T>(&self, slot: &str, work: impl FnOnce() -> T) -> T {
-        let mut consumer = self.a.consumer(slot).confirming(Confirm::Everything).start();
-        let is_over = AtomicBool::new(false);
-        let result = thread::scope(|scope| {
-            scope.spawn(|| {
-                while !is_over.load(Ordering::Relaxed) {
-                    consumer.read_for(Duration::from_millis(20));
-                }
-            });
-            let _stop = SetOnDrop(&is_over);
-            work()
+/// Runs `work` while a consumer confirms each commit and keepalive of the slot.
+pub fn consuming<T>(node: &Node, slot: &str, work: impl FnOnce() -> T) -> T {
+    let mut consumer = node.consumer(slot).confirming(Confirm::Everything).start();
+    let is_over = AtomicBool::new(false);
+    let result = thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                consumer.read_for(Duration::from_millis(20));
+            }
         });
-        consumer.close();
-        result
-    }
+        let _stop = SetOnDrop(&is_over);
+        work()
+    });
+    consumer.close();
+    result
 }
 
 struct SetOnDrop<'a>(&'a AtomicBool);

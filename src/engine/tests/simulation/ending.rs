@@ -138,7 +138,11 @@ impl Cluster {
     /// the consumer has moved on.
     fn has_kept_timeline(&self, primary: usize) -> bool {
         let node = self.node(primary);
-        let mut restarts = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter().filter(|it| it.content == Content::ShutdownCheckpoint);
+        let mut restarts = node
+            .wal
+            .between(Lsn(SEGMENT), Lsn::MAX)
+            .iter()
+            .filter(|it| it.content == Content::ShutdownCheckpoint);
         restarts.any(|item| item.after.era != node.position(item.start).era)
     }
 

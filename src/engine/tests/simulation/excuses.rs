@@ -106,6 +106,8 @@ impl Cluster {
     pub fn excuse_restart(&self, at: usize) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
+        // Only the pin can say where the records lie that a second restart does not replay.
+        node.all().for_each(|slot| self.facts(&slot.state).may_move_back |= node.find(&PIN).is_none());
         // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are
         // missing.
         let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));

@@ -197,7 +197,7 @@ impl Slots for Process<'_> {
     fn drop_slot(&self, slot: &Slot) -> Result<bool, Fault> {
         let found = self.syncing("drop a slot").map_err(Fault::new)?.slot(slot).map(|slot| slot.now);
         let Some(found) = found else { return Ok(true) };
-        if found.active_pid.is_some_and(|pid| pid != self.pid) {
+        if found.active_pid.is_some_and(|pid| pid != self.pid) || found.state.restart != slot.state.restart {
             return Ok(false);
         }
         tell!(self.cluster, self.at, "slotguard drops {}", describe(&found));

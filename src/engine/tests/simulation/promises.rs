@@ -85,14 +85,16 @@ impl Cluster {
     pub fn is_confirmed(&self, node: &Node, state: &SlotState) -> bool {
         let (confirmation, facts) = ((node.position(state.confirmed), state.two_phase_at), self.facts(state));
         let covers = |&(later, _): &(Position, Lsn)| later.lsn >= state.confirmed && node.has(later);
-        facts.confirmations.contains(&confirmation) || (facts.may_stop_short && facts.confirmations.iter().any(covers))
+        facts.confirmations.contains(&confirmation)
+            || (facts.may_stop_short && facts.confirmations.iter().any(covers))
     }
 
     /// Whether `state` is one that the slot has had in this node's history. Returns its restart point.
     fn check_state(&self, node: &Node, state: &SlotState) -> Result<Start, Broken> {
         // The horizon may be that of a later restart point, if that is confirmed. The server too moves each on its own.
         let is_raised = self.facts(state).starts.iter().any(|later| {
-            later.catalog_xmin == state.catalog_xmin && (state.restart..state.confirmed).contains(&later.at.lsn)
+            later.catalog_xmin == state.catalog_xmin
+                && (state.restart..state.confirmed).contains(&later.at.lsn)
         });
         let is_it = |start: &&Start| {
             start.at == node.position(state.restart)
@@ -171,7 +173,7 @@ impl Cluster {
         let is_back =
             is_same_stream(old, new) && new.confirmed < old.confirmed && self.is_confirmed(node, old);
         let facts = self.facts(new);
-        let holds = !is_back || facts.may_move_back || facts.has_lost_track;
+        let holds = !is_back || facts.may_move_back || facts.has_lost_track || facts.has_overshot;
         insist(
             place,
             Promise::PositionNeverMovesBack.check(holds, || [describe_state(old), describe_state(new)]),

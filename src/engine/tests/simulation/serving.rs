@@ -99,13 +99,18 @@ impl Cluster {
         node.place(slot.index).now = slot;
         drop(node);
         let local = Some(slots::with_tag(world, slot)).filter(|local| local.is_recorded())?;
-        // The copy is moved toward the primary's position, as far as this node has got.
-        self.facts(&slot.state).may_stop_short = true;
         serving::mark(world, &local).ok()?;
         let asked = self.facts(&slot.state).read;
         let (claim, grant) = self.claim(at, name, Client::FirstClaim)?;
         let admissions = self.facts(&slot.state).admissions;
-        let Ok(served) = Served::begin(world, &local, asked.lsn, &grant) else {
+        // All before the primary's position is confirmed, so the copy may be moved as far as this node has got.
+        let node = world.node();
+        if grant.timeline == node.prefix().timeline() {
+            let reached = node.position(grant.confirmed.min(node.end()));
+            self.facts(&slot.state).confirmations.push((reached, slot.state.two_phase_at));
+        }
+        drop(node);
+        let Ok(served) = self.calmly(|| Served::begin(world, &local, asked.lsn, &grant)) else {
             self.node(claim.0).end_process(claim.1);
             return None;
         };
@@ -243,6 +248,8 @@ impl Cluster {
         let before = state.confirmed;
         state.confirmed = state.confirmed.max(stream.read.lsn);
         self.facts(&state).confirmations.push((stream.read, state.two_phase_at));
+        // A position from before a switch of two_phase may be all that is left of this on probation.
+        self.facts(&state).may_stop_short |= stream.served.is_on_probation();
         let sent = if stream.served.is_on_probation() { Lsn::NONE } else { stream.sent };
         self.move_slot(&mut node, index, state, sent);
         tell!(self, at, "the consumer confirms: {}", describe(&node.place(index).now));
