@@ -108,7 +108,7 @@ impl Served {
             served.start = asked.max(own);
         }
         served.renew(world, grant)?;
-        let reached = grant.confirmed.min(replayed(world));
+        let reached = grant.confirmed.min(served.reach(world));
         // Replay may have raised the copy's horizon for a record that the follower has yet to apply.
         world.change_slot(&local.slot, &mut |slot| {
             if slot.state.two_phase == grant.two_phase_at.is_some() {
@@ -144,14 +144,20 @@ impl Served {
         self.heard = self.heard.max(position);
     }
 
-    /// How far the stream may go. Beyond the replayed WAL that is not known yet, as replay may leave the timeline.
+    /// How far the stream may go.
     pub fn cleared(&self, world: &dyn World) -> Lsn {
+        let reach = self.reach(world);
+        if world.skips("served_barrier") { reach } else { self.heard.min(reach) }
+    }
+
+    /// How much of the replayed WAL is that of the primary which has last granted a claim. Beyond it replay may yet
+    /// leave that timeline, or has.
+    fn reach(&self, world: &dyn World) -> Lsn {
         let end = replayed(world);
-        let limit = match world.timeline() == self.timeline || world.skips("cleared_timeline") {
+        match world.timeline() == self.timeline || world.skips("cleared_timeline") {
             true => end,
             false => world.history().fork_from(self.timeline).map_or(Lsn::NONE, |fork| fork.lsn),
-        };
-        if world.skips("served_barrier") { limit } else { self.heard.min(limit) }
+        }
     }
 
     /// Comes after a message has been decoded, and before it is sent.
@@ -190,28 +196,22 @@ impl Served {
     }
 
     /// The copy now stands at `position`, as the server takes in whatever a client confirms. Takes back what the primary
-    /// has yet to judge, and what lies beyond the replayed WAL: promoted short of that, this node would skip.
+    /// has yet to judge, and what lies beyond [`Served::reach`]: from there this node's WAL could be skipped.
     pub fn restrain(&mut self, world: &dyn World, position: Lsn) {
         if position == self.kept {
             return;
         }
-        let (served, end) = (&world.per_slot()[self.slot.index].served, replayed(world));
-        let limit = || match self.fork {
-            Some(fork) if fork.is_passed(position) => {
-                self.kept.max(served.recorded.get().min(replayed(world)))
-            }
-            _ => replayed(world),
-        };
-        let mut kept = position;
-        if position > end || self.fork.is_some() {
+        let is_judged = self.fork.is_none_or(|fork| !fork.is_passed(position));
+        let limit = if is_judged { self.reach(world).max(self.kept) } else { self.kept };
+        self.kept = position;
+        if position > limit {
+            let (served, end) = (&world.per_slot()[self.slot.index].served, replayed(world));
             // Replay may raise the position meanwhile, but only to a recorded one.
-            let limit = limit();
             let changed = world.change_slot(&self.slot, &mut |slot| {
-                slot.state.confirmed = slot.state.confirmed.min(limit);
+                slot.state.confirmed = slot.state.confirmed.min(limit.max(served.recorded.get().min(end)));
             });
-            kept = changed.map_or(position, |slot| slot.state.confirmed);
+            self.kept = changed.map_or(position, |slot| slot.state.confirmed);
         }
-        self.kept = kept;
     }
 
     /// This node has been promoted. Whether the takeover is still at work on the slot, and the stream must wait.

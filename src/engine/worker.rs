@@ -3,10 +3,10 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use slotguard_model::Moment;
 use slotguard_model::logged::Scope;
 use slotguard_model::record::Record;
 use slotguard_model::status::StatusRows;
+use slotguard_model::{Lsn, Moment};
 
 use crate::announce::Announcer;
 use crate::follower::Follower;
@@ -15,7 +15,7 @@ use crate::lease::duties::Duties;
 use crate::recorder::{Inheritance, Recorder};
 use crate::shared::Phase;
 use crate::takeover::Takeover;
-use crate::timing::{MOMENT, TICK};
+use crate::timing::{IDLE_TICK, MOMENT, TICK};
 use crate::world::{Fault, LogLine, Published, World};
 
 const ANNOUNCE_EVERY: Duration = Duration::from_secs(1);
@@ -44,6 +44,8 @@ pub struct Worker {
     role: Role,
     announcer: Announcer,
     announced: Option<Moment>,
+    /// How far the WAL had been written and received at the last pass, and since when.
+    still: Option<((Lsn, Lsn), Moment)>,
     /// Without it the records have no membership, as under a barrier that is not `auto`.
     lease: Option<Box<dyn Duties>>,
 }
@@ -60,8 +62,11 @@ impl Worker {
         let ticket = worker.asked.load(SeqCst);
         let asked = ticket > worker.answered.load(SeqCst);
         self.role.follow_the_node(world);
-        let outcome =
-            self.role.pass(world, &mut self.lease, asked, reloaded).inspect_err(|fault| world.report(fault));
+        let tick = self.tick(world, asked || reloaded);
+        let outcome = self
+            .role
+            .pass(world, &mut self.lease, asked, reloaded, tick)
+            .inspect_err(|fault| world.report(fault));
         if asked || self.announced.is_none_or(|at| world.since(at) >= ANNOUNCE_EVERY) {
             let mut status = self.role.status(world);
             if let (Some(status), Err(fault)) = (&mut status, &outcome) {
@@ -79,6 +84,14 @@ impl Worker {
             }
         }
         outcome.unwrap_or(TICK)
+    }
+
+    /// How long a role may sleep if it has nothing to do. A standby with WAL left to replay keeps looking, as nothing
+    /// else notes when it is asked to promote.
+    fn tick(&mut self, world: &dyn World, is_stirred: bool) -> Duration {
+        let wal = (world.end_of_wal(), if world.in_recovery() { world.received() } else { Lsn::NONE });
+        self.still.take_if(|(last, _)| *last != wal || wal.0 < wal.1 || is_stirred);
+        world.since(self.still.get_or_insert((wal, world.now())).1).clamp(TICK, IDLE_TICK)
     }
 
     /// The process is about to exit. On a primary, returns the newest entry of each slot, for `last_positions`.
@@ -124,6 +137,7 @@ impl Role {
         lease: &mut Option<Box<dyn Duties>>,
         asked: bool,
         reloaded: bool,
+        tick: Duration,
     ) -> Result<Duration, Fault> {
         match self {
             Role::Waiting => Ok(10 * MOMENT),
@@ -131,13 +145,16 @@ impl Role {
                 if reloaded {
                     follower.prerequisites.backfill.retry_now();
                 }
-                let pause = follower.pass(world, asked || reloaded);
+                let pause = follower.pass(world, asked || reloaded, tick);
                 if let (Some(lease), Some(report)) = (lease, follower.take_report()) {
                     lease.report(&report);
                 }
                 Ok(pause)
             }
-            Role::Primary(primary) => primary.pass(world, lease, asked, reloaded),
+            Role::Primary(primary) => {
+                let pause = primary.pass(world, lease, asked, reloaded)?;
+                Ok(if primary.takeover.is_none() && primary.recorder.is_idle() { tick } else { pause })
+            }
         }
     }
 

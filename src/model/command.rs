@@ -8,7 +8,7 @@ pub enum Command {
     BaseBackup,
     CreateSlot,
     AlterSlot(Name),
-    DropSlot,
+    DropSlot(Name),
     StartLogical { slot: Name, at: Lsn },
     Other,
 }
@@ -25,7 +25,7 @@ impl Command {
             [b"BASE_BACKUP", ..] => Command::BaseBackup,
             [b"CREATE_REPLICATION_SLOT", ..] => Command::CreateSlot,
             [b"ALTER_REPLICATION_SLOT", slot, ..] => Command::AlterSlot(name(slot)),
-            [b"DROP_REPLICATION_SLOT", ..] => Command::DropSlot,
+            [b"DROP_REPLICATION_SLOT", slot, ..] => Command::DropSlot(name(slot)),
             [b"START_REPLICATION", b"SLOT", slot, b"LOGICAL", at] => {
                 Command::StartLogical { slot: name(slot), at: position(at) }
             }

@@ -31,9 +31,15 @@ impl Pace {
         (self.balance + by_time + by_wal).min(BURST_BYTES)
     }
 
-    /// Whether a record of positions alone may be written now.
+    /// How long a record of positions alone must wait, if no more WAL is written meanwhile.
+    pub fn wait(&self, now: Moment, end_of_wal: Lsn) -> Duration {
+        let lacking = self.cost.saturating_sub(self.available(now, end_of_wal));
+        let by_time = Duration::from_millis((lacking * 1000).div_ceil(BYTES_PER_SECOND));
+        by_time.min(LONGEST_DELAY.saturating_sub(now.since(self.at)))
+    }
+
     pub fn allows(&self, now: Moment, end_of_wal: Lsn) -> bool {
-        now.since(self.at) >= LONGEST_DELAY || self.available(now, end_of_wal) >= self.cost
+        self.wait(now, end_of_wal).is_zero()
     }
 
     pub fn spend(&mut self, now: Moment, start: Lsn, end: Lsn) {

@@ -94,6 +94,30 @@ impl<'a> Decoding<'a> {
         unsafe { (*self.context).callbacks.filter_by_origin_cb = Some(always) };
     }
 
+    /// Has `watcher` called now and then while a transaction is decoded, be it that nothing is sent. Once for a context.
+    pub fn on_progress(self, watcher: fn()) {
+        thread_local! {
+            static PROGRESS: Cell<Option<(fn(), pg_sys::LogicalOutputPluginWriterUpdateProgress)>> = const { Cell::new(None) };
+        }
+        unsafe extern "C-unwind" fn update(
+            context: *mut pg_sys::LogicalDecodingContext,
+            position: u64,
+            xid: pg_sys::TransactionId,
+            is_skipped: bool,
+        ) {
+            let Some((watcher, Some(original))) = PROGRESS.get() else { return };
+            // SAFETY: the server calls this as it would its own callback.
+            unsafe {
+                pgrx_extern_c_guard(watcher);
+                original(context, position, xid, is_skipped);
+            }
+        }
+        // SAFETY: the context is live, and this process's only one.
+        PROGRESS.set(Some((watcher, unsafe {
+            (&raw mut (*self.context).update_progress).replace(Some(update))
+        })));
+    }
+
     /// Has `watcher` called before each message goes to the consumer. Once for a context.
     pub fn on_output(self, watcher: Watcher) {
         unsafe extern "C-unwind" fn write(

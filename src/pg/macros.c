@@ -21,6 +21,7 @@
 #include "replication/decode.h"
 #include "replication/message.h"
 #include "replication/snapbuild.h"
+#include "replication/walreceiver.h"
 #include "storage/lwlock.h"
 #include "storage/spin.h"
 #include "storage/standbydefs.h"
@@ -96,6 +97,19 @@ slotguard_hang_up_after(int milliseconds)
 }
 
 /* The database that this process's client has connected to, with no look at the catalog. */
+/* Returns the port that the walreceiver streams from, and copies the host. Zero if it does not stream. */
+int
+slotguard_sender(char *host, size_t size)
+{
+	int			port;
+
+	SpinLockAcquire(&WalRcv->mutex);
+	port = WalRcv->walRcvState == WALRCV_STREAMING ? WalRcv->sender_port : 0;
+	strlcpy(host, WalRcv->sender_host, size);
+	SpinLockRelease(&WalRcv->mutex);
+	return port;
+}
+
 const char *
 slotguard_client_database(void)
 {

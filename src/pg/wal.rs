@@ -223,3 +223,12 @@ pub fn begins_segment(page: &[u8], segment: Segment) -> bool {
         && header.std.xlp_pageaddr == segment.start().0
         && header.xlp_sysid == crate::server::system_id()
 }
+
+/// The host and the port that this standby streams from just now.
+pub fn sender() -> Option<(Vec<u8>, u16)> {
+    let mut host = [0; libc::NI_MAXHOST as usize];
+    // SAFETY: the function leaves a C string in a buffer of that size.
+    let (port, host) =
+        unsafe { (sys::slotguard_sender(host.as_mut_ptr(), host.len()), sys::bytes(host.as_ptr())) };
+    (port != 0 && !host.is_empty()).then(|| (host.to_vec(), port as u16))
+}

@@ -164,6 +164,7 @@ thread_local! {
 pub fn changed() {
     GENERATION.set(GENERATION.get() + 1);
     PARSED.take();
+    slotguard_pg::hooks::decode::set_pass(None);
 }
 
 /// Grows whenever [`enabled`], [`filter`] or [`barrier`] may have changed.

@@ -199,3 +199,25 @@ fn a_claim_is_no_synchronous_standby() {
     wait_until("the claim stands aside", || a.get::<String>(state) == "async");
     assert_eq!(findings(&a, "barrier"), "");
 }
+
+#[test]
+#[cfg_attr(not(feature = "since-17"), ignore = "needs synchronized_standby_slots")]
+fn the_servers_own_barrier_holds_on_a_standby_too() {
+    let cluster = Cluster::new();
+    let a = serving_primary(&cluster, &[("slotguard.barrier", "")]);
+    let (b, c) = (cluster.standby("b", &a), cluster.node("c").standby_of(&a).physical_slot().start());
+    a.reload(&[("synchronized_standby_slots", "c")]);
+    a.sql("select pg_create_logical_replication_slot('s', 'test_decoding', failover => true)");
+    b.wait_ready("s");
+    let mut consumer = b.consumer("s").start();
+    pass(&a, &mut consumer, 1..=1);
+
+    c.stop(slotguard_tests::Shutdown::Fast);
+    a.write(2..=3);
+    b.catch_up(&a);
+    consumer.read_for(3 * A_WHILE);
+    assert_eq!(consumer.keys(), [1]);
+
+    c.start();
+    consumer.read_through(3);
+}

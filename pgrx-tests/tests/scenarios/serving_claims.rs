@@ -3,6 +3,7 @@
 use slotguard_tests::{Cluster, Confirm, Shutdown, wait_until};
 
 use crate::barrier_fixtures::A_WHILE;
+use crate::consumers::any_of;
 use crate::fixtures::sync;
 use crate::serving_fixtures::*;
 
@@ -136,4 +137,35 @@ fn a_slot_that_is_dropped_and_made_again_ends_the_stream_of_the_old_one() {
     let mut again = b.consumer("s").start();
     again.read_through(2);
     assert_eq!(again.keys(), [2]);
+}
+
+#[test]
+fn a_subscription_with_the_name_of_a_claim_gets_its_rows() {
+    let cluster = Cluster::new();
+    let (a, subscriber) = (cluster.primary("a"), cluster.subscriber("sub"));
+    a.publish();
+
+    let subscription = subscriber.subscribe("\"slotguard for b\"", &a, "slot_name = 's', copy_data = false");
+    a.write([1]);
+
+    subscription.catch_up(&a);
+    assert_eq!(subscriber.keys(), [1]);
+}
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn a_claim_goes_to_the_host_that_the_standby_streams_from() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    let other = cluster.primary("other");
+    other.stop(Shutdown::Fast);
+    b.reload(&[("primary_conninfo", &(any_of(&cluster, &[&other, &a], "any") + " application_name=b"))]);
+    let port = a.port();
+    wait_until("it streams again", || {
+        b.get(format!("select exists (select from pg_stat_wal_receiver where status = 'streaming' and conninfo ~ ',{port}')"))
+    });
+    other.start();
+    let _hung = other.postmaster().pause();
+
+    pass(&a, &mut b.consumer("s").start(), 1..=1);
 }

@@ -91,3 +91,22 @@ fn a_role_without_replication_can_neither_be_served_nor_claim() {
     }
     wait_consumed_on(&a, None);
 }
+
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs decoding on a standby")]
+fn a_drop_through_a_standby_is_not_reported_as_done() {
+    let cluster = Cluster::new();
+    let (a, b) = serving_pair(&cluster, &[]);
+    let texts = ["only the primary can drop or alter it", "Connect to the primary"];
+
+    assert_says(&b.try_sql("select pg_drop_replication_slot('s')").unwrap_err(), "55000", &texts);
+    assert_says(
+        &b.connect_replication().try_sql("DROP_REPLICATION_SLOT \"s\" WAIT").unwrap_err(),
+        "55000",
+        &texts,
+    );
+
+    b.wait_ready("s");
+    pass(&a, &mut b.consumer("s").start(), 1..=1);
+    b.sql("select pg_create_physical_replication_slot('own'), pg_drop_replication_slot('own')");
+}

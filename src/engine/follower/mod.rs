@@ -94,8 +94,8 @@ impl Follower {
         Some(Report::new(as_of, not_ready.map(|row| row.state.name), self.status.problem.is_none()))
     }
 
-    /// Returns how long the worker may sleep. `asked`: nothing that was remembered is relied on.
-    pub fn pass(&mut self, world: &dyn World, asked: bool) -> Duration {
+    /// Returns how long the worker may sleep, which is `tick` at most. `asked`: nothing that was remembered is relied on.
+    pub fn pass(&mut self, world: &dyn World, asked: bool, tick: Duration) -> Duration {
         let replay = &world.shared().replay;
         let nudged = world.shared().worker.nudged.swap(false);
         replay.is_resting.set(false);
@@ -115,7 +115,7 @@ impl Follower {
             replay.applied.set(self.records.position);
         }
         replay.is_resting.set(newest != self.reviewed);
-        let longest = if replay.has_ended.get() { MOMENT } else { TICK };
+        let longest = if replay.has_ended.get() { MOMENT } else { tick };
         self.next_review.since(world.now()).min(longest)
     }
 
@@ -241,10 +241,10 @@ impl Follower {
             return;
         }
         let began = world.now();
-        let mut pause = self.pass(world, true);
+        let mut pause = self.pass(world, true, TICK);
         while self.is_catching_up() && world.since(began) < LAST_PASSES {
             world.sleep(pause);
-            pause = self.pass(world, false);
+            pause = self.pass(world, false, TICK);
         }
         let anchor = &mut self.prerequisites.anchor;
         if anchor.slot.is_ok() {

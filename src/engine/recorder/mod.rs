@@ -35,10 +35,10 @@ use self::pin::Pin;
 use self::snapshots::{Shipped, Snapshots};
 use crate::slots::{self, SlotCache};
 use crate::tags;
-use crate::timing::{SLICE, TICK};
+use crate::timing::{MOMENT, SLICE, TICK};
 use crate::world::{Fault, World};
 
-/// While a record is put off, the worker looks at the pace this often.
+/// After a pass that could not finish.
 const RETRY: Duration = Duration::from_millis(4);
 /// A pass starts over when a slot moves under it, but not for ever.
 const ATTEMPTS: usize = 8;
@@ -117,11 +117,10 @@ impl Recorder {
         }
         let is_routine = !worker.hurried.swap(false) && !asked && self.has_answered(world.redo());
         if is_routine && self.last == Outcome::PutOff && !self.pace.allows(world.now(), world.end_of_wal()) {
-            return Ok(RETRY);
+            return Ok(self.until_allowed(world));
         }
         worker.nudged.set(false);
-        if is_routine && self.last == Outcome::Done && self.faults.is_empty() && self.cache.is_current(world)
-        {
+        if is_routine && self.is_idle() && self.cache.is_current(world) {
             return Ok(TICK);
         }
         self.last = Outcome::Unfinished;
@@ -134,7 +133,7 @@ impl Recorder {
         if !self.is_current() {
             // Until the next look, confirmations need not wake the worker.
             worker.nudged.set(true);
-            return Ok(RETRY);
+            return Ok(if self.last == Outcome::PutOff { self.until_allowed(world) } else { RETRY });
         }
         // Consumers that wait for the record go on now, and not after the tags.
         world.wake_waiters();
@@ -147,6 +146,15 @@ impl Recorder {
             self.last = Outcome::Recorded;
         }
         Ok(if has_more && self.faults.is_empty() { Duration::ZERO } else { TICK })
+    }
+
+    fn until_allowed(&self, world: &dyn World) -> Duration {
+        self.pace.wait(world.now(), world.end_of_wal()).max(MOMENT)
+    }
+
+    /// Whether it has left nothing at all to do.
+    pub fn is_idle(&self) -> bool {
+        self.last == Outcome::Done && self.faults.is_empty()
     }
 
     /// Whether the last pass has left the records current.

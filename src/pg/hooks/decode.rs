@@ -1,10 +1,13 @@
 //! Every record that any consumer decodes passes here first: a walsender's, the SQL functions', and
 //! those of pg_replication_slot_advance.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use pgrx::{pg_sys, pgrx_extern_c_guard};
 use slotguard_model::Lsn;
 
-use crate::decoding::Decoding;
+use crate::decoding::{Decoding, DecodingId};
 use crate::sys::{self, RESOURCE_MANAGERS, Registered, manager};
 
 pub struct Hooks {
@@ -14,6 +17,23 @@ pub struct Hooks {
 }
 
 type Decode = unsafe extern "C-unwind" fn(*mut pg_sys::LogicalDecodingContext, *mut pg_sys::XLogRecordBuffer);
+
+/// Records that need no call of the hook: those of one decoding up to a position, while a counter stays as it is.
+#[derive(Clone, Copy)]
+pub struct Pass {
+    pub decoding: DecodingId,
+    pub up_to: Lsn,
+    pub counter: &'static AtomicU64,
+    pub value: u64,
+}
+
+/// Not a thread-local, which in a shared library takes a call. The test of this is the whole cost of most records.
+static mut PASS: Option<Pass> = None;
+
+pub fn set_pass(pass: Option<Pass>) {
+    // SAFETY: a server process has one thread, and no reference to this is ever made.
+    unsafe { PASS = pass };
+}
 
 static HOOKS: Registered<Hooks> = Registered::new();
 static mut ORIGINAL: [Option<Decode>; RESOURCE_MANAGERS] = [None; RESOURCE_MANAGERS];
@@ -41,14 +61,26 @@ unsafe extern "C-unwind" fn wrap_managers() {
     }
 }
 
+/// Apart, so that its frame is not set up for every record.
+#[inline(never)]
+fn call_hook(decoding: Decoding<'_>, end: Lsn) -> bool {
+    set_pass(None);
+    // SAFETY: the caller is called by the server, and holds nothing that needs dropping.
+    unsafe { pgrx_extern_c_guard(|| (HOOKS.get().before_record)(decoding, end)) }
+}
+
 unsafe extern "C-unwind" fn decode(
     context: *mut pg_sys::LogicalDecodingContext,
     buffer: *mut pg_sys::XLogRecordBuffer,
 ) {
-    // SAFETY: the server passes its context, and a buffer whose reader stands on the record.
+    // SAFETY: the server passes its context, and a buffer whose reader stands on the record. `PASS` is only copied.
     unsafe {
         let sys::RecordBuffer { origptr, endptr, record } = *buffer.cast::<sys::RecordBuffer>();
-        if !pgrx_extern_c_guard(|| (HOOKS.get().before_record)(Decoding::new(context), Lsn(endptr))) {
+        let (decoding, end, pass) = (Decoding::new(context), Lsn(endptr), PASS);
+        let passes = pass.is_some_and(|pass| {
+            end <= pass.up_to && pass.decoding == decoding.id() && pass.counter.load(Relaxed) == pass.value
+        });
+        if !passes && !call_hook(decoding, end) {
             return;
         }
         let header = &(*(*record.cast::<pg_sys::XLogReaderState>()).record).header;

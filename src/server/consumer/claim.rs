@@ -9,7 +9,7 @@ use pgrx::PgSqlErrorCode::{self, *};
 use slotguard_model::claim::{self, Grant, Message};
 use slotguard_model::{Lsn, Name, conninfo, printable};
 use slotguard_pg::libpq::{self, Connection, Failure, Socket};
-use slotguard_pg::{access, client, server};
+use slotguard_pg::{access, client, server, wal};
 
 use crate::server::node::sources;
 
@@ -92,7 +92,7 @@ pub fn user() -> Option<String> {
 pub fn connect(database: &[u8]) -> Result<(Connection, Vec<u8>), Trouble> {
     let conninfo = sources::primary_conninfo().ok_or_else(|| unreached("primary_conninfo is not set"))?;
     // libpq's complaint could quote a password.
-    let [application] = libpq::parse(&conninfo, [c"application_name"])
+    let [application, address] = libpq::parse(&conninfo, [c"application_name", c"hostaddr"])
         .ok_or_else(|| unreached("primary_conninfo is not a valid connection string"))?;
     // The name that the walreceiver has.
     let names =
@@ -101,7 +101,12 @@ pub fn connect(database: &[u8]) -> Result<(Connection, Vec<u8>), Trouble> {
     let (role, timeout) = (ROLE_SETTING.to_string_lossy(), TIMEOUT.as_millis());
     let options = format!("-c wal_sender_timeout={timeout} -c {role}={}", access::role());
     let encoding = server::setting_bytes(c"server_encoding").unwrap_or_default();
+    // Of several hosts, the first may drop packets for longer than a claim waits. An empty value overrides nothing.
+    let sender = wal::sender().filter(|_| address.is_empty() && conninfo.contains(&b','));
+    let (host, port) = sender.map(|(host, port)| (host, port.to_string())).unwrap_or_default();
     let overrides = [
+        (c"host", &host[..]),
+        (c"port", port.as_bytes()),
         (c"dbname", database),
         (c"replication", b"database"),
         (c"application_name", &name),

@@ -40,9 +40,11 @@ thread_local! {
     static CLAIMED: Cell<Option<Claimed>> = const { Cell::new(None) };
 }
 
-/// Whether this process's client is a standby that claims a slot.
+/// Whether this process's client is a standby that claims a slot. A subscription could have such a name too.
 pub fn is_claim() -> bool {
-    client::has_database() && claim::claimant(&client::application_name()).is_some()
+    client::has_database()
+        && claim::claimant(&client::application_name()).is_some()
+        && server::setting(ROLE_SETTING).is_some()
 }
 
 /// The role that positions are handed out to. A claim names its consumer's. A client that lied there could get past
@@ -72,6 +74,13 @@ fn send_grant(claimed: Claimed) {
     client::send_copy_data(&serving::grant(NODE, &local, claimed.is_two_phase, claimed.fork).encode());
 }
 
+/// The server sends a keepalive for each of a claim's status messages, and only then counts that for commits.
+pub fn on_keepalive() {
+    if CLAIMED.get().is_some() {
+        client::stand_aside_from_synchronous();
+    }
+}
+
 pub fn on_turn(probation: Option<Fork>) {
     let Some(claimed) = CLAIMED.get() else { return };
     client::stand_aside_from_synchronous();
@@ -89,8 +98,11 @@ pub fn rest() -> Option<Duration> {
 pub fn note_cleared(decoding: Decoding<'_>, position: Lsn) {
     let Some(claimed) = CLAIMED.get().filter(|claimed| claimed.fork.is_none()) else { return };
     decoding.skip_every_transaction();
+    // The server applies its own barrier as it reads. Its own keepalives then say how far both have been passed.
+    let has_other_barrier = slots::mine().is_some_and(|slot| slot.state.failover)
+        && server::setting(c"synchronized_standby_slots").is_some_and(|names| !names.trim().is_empty());
     // A slot that is no longer guarded has no barrier. The standby ends its stream when it replays that.
-    if position != Lsn::MAX {
+    if position != Lsn::MAX && !has_other_barrier {
         client::send_keepalive(position);
         CLAIMED.set(Some(Claimed { cleared_at: Some(Instant::now()), ..claimed }));
     }

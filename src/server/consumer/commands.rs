@@ -64,9 +64,23 @@ pub fn before(call: Call) {
                 check_doubt(name, None);
             }
         }
-        Call::List | Call::Drop(_) | Call::StopBackup => {}
+        Call::Drop(name) => check_change(name),
+        Call::List | Call::StopBackup => {}
     }
     CALL.set(Some(call));
+}
+
+/// A consumer that is served here takes the copy for its slot, and must not be told that it has dropped or altered that.
+/// A replication command has done so by now, and the follower undoes it.
+pub fn check_change(name: Name) {
+    if !(settings::serves_on_standby() && NODE.in_recovery()) {
+        return;
+    }
+    let status = Ticket::draw(NODE).status(NODE).unwrap_or_default();
+    let is_users = find(name).is_some_and(|local| !local.is_recorded());
+    if status.get(&name).is_some_and(|row| row.recorded.is_some()) && !is_users {
+        Cause::Change.raise(name);
+    }
 }
 
 fn find(name: Name) -> Option<LocalSlot> {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
-use slotguard_engine::ask;
+use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::serving::{self, Served, Unserved};
 use slotguard_engine::timing::TICK;
 use slotguard_model::copy::LocalSlot;
@@ -76,6 +76,10 @@ pub fn begin(local: &LocalSlot, asked: Lsn) {
             Cause::Engine(why).raise(name)
         }
     };
+    // The server would set the horizon that is in force from the older one, until the follower has raised that too.
+    if slots::mine().is_some_and(|copy| copy.effective_catalog_xmin != copy.state.catalog_xmin) {
+        Ticket::draw(NODE).wait(NODE, 10 * TICK);
+    }
     claim.accept();
     claim.start = served.start;
     SERVED.set(Some((name, served)));
@@ -95,6 +99,8 @@ pub fn prepare(decoding: Decoding<'_>) {
         decoding.start_at(served.start, served.two_phase_at.unwrap_or_default());
         Ok(())
     });
+    // One large transaction can take longer than the claim may be silent.
+    decoding.on_progress(|| attend(false));
 }
 
 /// A message has been decoded, and is about to be sent.

@@ -13,6 +13,7 @@ use slotguard_engine::{ask, divergence, gate};
 use slotguard_model::Lsn;
 use slotguard_model::slot::Slot;
 use slotguard_pg::decoding::{Decoding, DecodingId};
+use slotguard_pg::hooks::decode::{self, Pass};
 use slotguard_pg::{client, server, slots, wait};
 
 use super::barrier::{self, Wait, Waiter};
@@ -50,16 +51,21 @@ fn stamp() -> u64 {
 
 /// Returns whether the record that ends at `end` is to be decoded, once it may be.
 pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
-    // This test is the whole cost of a record that need not wait.
-    let is_clear = SESSION.get().is_some_and(|session| {
+    let is_clear = |session: &Session| {
         end <= session.clear_to && session.decoding == decoding.id() && session.stamp == Some(stamp())
-    });
-    let decodes = is_clear || wait_until_clear(decoding, end);
+    };
+    let decodes = SESSION.get().is_some_and(|session| is_clear(&session)) || wait_until_clear(decoding, end);
     // The wait takes in the client's replies too.
     positions::check_confirmation();
     served::check_confirmation();
-    if SESSION.get().is_some_and(|session| session.has_early_fork) {
+    let (counter, session) = (&memory().engine().epoch, SESSION.get());
+    let value = counter.load(Relaxed);
+    if session.is_some_and(|session| session.has_early_fork) {
         decoding.keep_to(&NODE.history());
+    } else if positions::probation().is_none() && !served::is_running() {
+        let pass =
+            |session: Session| Pass { decoding: session.decoding, up_to: session.clear_to, counter, value };
+        decode::set_pass(session.filter(is_clear).map(pass));
     }
     decodes
 }
@@ -180,6 +186,7 @@ fn pass_over() -> bool {
 fn end(decoding: DecodingId) {
     if let Some(session) = SESSION.get().filter(|session| session.decoding == decoding) {
         SESSION.set(None);
+        decode::set_pass(None);
         if session.creates { ask::hurry(NODE) } else { ask::nudge(NODE) }
     }
 }

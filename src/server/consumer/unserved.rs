@@ -17,6 +17,8 @@ pub enum Cause {
     Synced,
     /// An SQL function, which keeps no connection that could hold a claim.
     NoStream,
+    /// A command that drops or alters the slot.
+    Change,
 }
 
 impl Cause {
@@ -34,6 +36,7 @@ impl Cause {
             Cause::SwitchedOff => "slotguard.serve_on_standby has been switched off".into(),
             Cause::OldMajor => "PostgreSQL 15 cannot decode during recovery".into(),
             Cause::Synced => "sync_replication_slots is on, and the copy is left to the server's own sync".into(),
+            Cause::Change => "only the primary can drop or alter it, and this node has a mere copy".into(),
             Cause::NoStream => "only a replication connection is served, and not the SQL functions".into(),
         }
     }

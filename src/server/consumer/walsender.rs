@@ -51,6 +51,7 @@ pub fn on_turn() {
 
 /// The position that a keepalive for `position` is to carry, if it is to be sent.
 pub fn keepalive(position: Lsn) -> Option<Lsn> {
+    claimed::on_keepalive();
     stream::keepalive(position).map(served::keepalive).inspect(|&sent| positions::on_keepalive(sent))
 }
 
@@ -79,10 +80,14 @@ pub fn before(reply: Reply) {
             _ => {}
         },
         Reply::CommandComplete => match Command::read(&client::command()) {
-            Command::AlterSlot(name) => hold_for_record(&name),
+            Command::AlterSlot(name) => {
+                commands::check_change(name);
+                hold_for_record(&name);
+            }
             // The consumer may go to another node as soon as it has this reply.
             Command::StartLogical { .. } => served::end(),
-            Command::DropSlot => {
+            Command::DropSlot(name) => {
+                commands::check_change(name);
                 ask::hurry(NODE);
                 // The client's next command may make the slot again.
                 gate::await_drops(NODE);

@@ -175,7 +175,7 @@ impl Cluster {
         if is_due() {
             self.send(world, at, stream)?;
         }
-        if is_due() && stream.read.lsn > stream.start.lsn {
+        if is_due() && stream.read.lsn >= stream.start.lsn {
             self.take_confirmation(world, at, stream);
         }
         if is_due() {
@@ -248,6 +248,14 @@ impl Cluster {
         let before = state.confirmed;
         state.confirmed = state.confirmed.max(stream.read.lsn);
         self.facts(&state).confirmations.push((stream.read, state.two_phase_at));
+        // The consumer may have read further elsewhere, and has thereby confirmed all of its history that is here.
+        let shared = node
+            .wal
+            .between(Lsn::NONE, stream.read.lsn.min(node.end()))
+            .iter()
+            .rfind(|item| item.after.era <= stream.read.era);
+        let reached = shared.map(|item| (node.position(item.end()), state.two_phase_at));
+        self.facts(&state).confirmations.extend(reached);
         // A position from before a switch of two_phase may be all that is left of this on probation.
         self.facts(&state).may_stop_short |= stream.served.is_on_probation();
         let sent = if stream.served.is_on_probation() { Lsn::NONE } else { stream.sent };
