@@ -4,7 +4,9 @@
 mod barrier;
 mod finding;
 mod lease;
+mod retention;
 mod serving;
+mod streaming;
 
 use std::time::Duration;
 
@@ -21,18 +23,19 @@ use super::{may_read, two_phase};
 use crate::server::error::OrRaise;
 use crate::server::node::NODE;
 use crate::server::{plugins, settings};
-use slotguard_pg::{server, slots, wal};
+use slotguard_pg::{server, slots};
 
 type Check = fn(&StatusRows) -> Vec<Finding>;
 
 /// Each check's name, and its message when it finds nothing.
-const CHECKS: [(&str, &str, Check); 22] = [
+const CHECKS: [(&str, &str, Check); 23] = [
     ("enabled", "slotguard is enabled", enabled),
     ("wal_level", "wal_level is logical", wal_level),
     ("hot_standby", "hot_standby is on", hot_standby),
     ("worker", "the worker is running", worker),
     ("worker_processes", "there is room for a backfill process", worker_processes),
     ("free_slots", "there is room for another replication slot", free_slots),
+    ("streaming", "no stream from an upstream server is missing", streaming::stream),
     ("barrier", "a barrier is in force", barrier::quorum),
     ("doubt", "no failover is in doubt", lease::doubt),
     ("standbys", "no standby is known not to be ready", lease::standbys),
@@ -46,8 +49,8 @@ const CHECKS: [(&str, &str, Check); 22] = [
     ("server_sync", "the server's own slot sync is off", server_sync),
     ("two_phase", "no slot is unsafe under the server's own slot sync", two_phase),
     ("pg_failover_slots", "pg_failover_slots is not loaded", pg_failover_slots),
-    ("retention", "no limit can invalidate a guarded slot", retention),
-    ("xmin", "no idle slot holds back vacuum", xmin),
+    ("retention", "no guarded slot is near a limit that would invalidate it", retention::limits),
+    ("xmin", "no idle slot holds back vacuum", retention::idle_slots),
     ("orphans", "table synchronization has left nothing behind", orphans),
 ];
 
@@ -181,7 +184,8 @@ fn ready(status: &StatusRows) -> Vec<Finding> {
     let slots = guarded(status).filter(|row| row.reason != status.problem && !row.held);
     let slots =
         slots.filter_map(|row| Some(of(format!("slot \"{}\"", row.state.name), row.reason.as_ref()?)));
-    status.problem.iter().map(|reason| of("this node".into(), reason)).chain(slots).collect()
+    let node = status.problem.as_ref().map(|reason| of("this node".into(), reason));
+    node.or_else(streaming::unheard).into_iter().chain(slots).collect()
 }
 
 fn held(status: &StatusRows) -> Vec<Finding> {
@@ -196,7 +200,14 @@ fn held(status: &StatusRows) -> Vec<Finding> {
             reason.code(),
             reason.detail()
         );
-        error(message, remedy(reason))
+        match reason {
+            // No primary is left to ship it again.
+            Reason::SnapshotMissing { .. } => error(
+                message,
+                "Copy the file for that position from pg_logical/snapshots of the old primary, or of another standby.",
+            ),
+            _ => error(message, remedy(reason)),
+        }
     };
     held.map(finding).collect()
 }
@@ -212,7 +223,7 @@ fn refused(status: &StatusRows) -> Vec<Finding> {
             server::format_time(at)
         );
         let hint = format!(
-            "The server's log has the reason. If the consumer is ahead of the failover, set it back to {fork}, or to let it skip what it lacks: SELECT slotguard.accept_position('{name}');"
+            "SELECT slotguard.accept_position('{name}'); -- only if its consumer may skip what it lacks; otherwise set that back to {fork}. The server's log has the reason"
         );
         Some(error(message, hint))
     };
@@ -229,12 +240,13 @@ fn remedy(reason: &Reason) -> String {
         Reason::PrimaryDisabled => set_and_reload("slotguard.enabled", "on") + " -- on the primary",
         Reason::WalLevel => set_and_restart("wal_level", "logical"),
         Reason::CatchingUp { .. } => "SELECT slotguard.sync();".into(),
+        Reason::HotStandbyOff => set_and_restart("hot_standby", "on"),
         Reason::NoRecord
         | Reason::Unverified
         | Reason::SnapshotMissing { .. }
         | Reason::RowsRemoved { .. } => "CHECKPOINT; -- on the primary".into(),
         Reason::NameClash { name } => drop_slot(name) + " -- if nothing uses it",
-        Reason::RetentionLimit { .. } => set_and_reload("max_slot_wal_keep_size", "-1"),
+        Reason::RetentionLimit { needed, .. } => retention::make_room_for(*needed),
         _ => reason.hint(),
     }
 }
@@ -298,76 +310,6 @@ fn pg_failover_slots(_: &StatusRows) -> Vec<Finding> {
             format!("ALTER SYSTEM SET shared_preload_libraries = {}; -- then restart", others.join(", ")),
         )
     })
-}
-
-fn retention(status: &StatusRows) -> Vec<Finding> {
-    let mut findings = Vec::new();
-    if let Some(limit) = server::wal_keep_limit() {
-        let oldest =
-            guarded(status).filter_map(|row| Some((row.state.needs_wal_from()?, row.state.name))).min();
-        let needed = oldest.map_or(0, |(from, _)| wal::end().since(from));
-        let mut message = format!(
-            "max_slot_wal_keep_size is {} MB, and a slot or copy that needs more is invalidated",
-            limit >> 20
-        );
-        message.extend(oldest.map(|(_, name)| format!("; \"{name}\" needs {} MB", needed.div_ceil(1 << 20))));
-        let severity = if needed > limit { error } else { warning };
-        findings.push(severity(message, set_and_reload("max_slot_wal_keep_size", "-1")));
-    }
-    if let Some(timeout) = server::setting(c"idle_replication_slot_timeout").filter(|timeout| timeout != "0")
-    {
-        let message = format!(
-            "idle_replication_slot_timeout is {timeout} s, and a primary invalidates a slot that is unused for that long"
-        );
-        findings.push(warning(message, set_and_reload("idle_replication_slot_timeout", "0")));
-    }
-    findings
-}
-
-fn xmin(_: &StatusRows) -> Vec<Finding> {
-    idle_physical_slots().into_iter().chain(idle_logical_slots()).collect()
-}
-
-/// Every logical slot holds the catalog back a little. It is too much once vacuum would freeze those rows.
-fn idle_logical_slots() -> Vec<Finding> {
-    const QUERY: &str = "SELECT slot_name::text, pg_catalog.age(catalog_xmin) FROM pg_catalog.pg_replication_slots \
-        WHERE slot_type = 'logical' AND NOT active AND wal_status <> 'lost' AND NOT pg_catalog.pg_is_in_recovery() \
-        AND pg_catalog.age(catalog_xmin) > pg_catalog.current_setting('vacuum_freeze_min_age')::int ORDER BY 1";
-    let finding = |name: String, age: i32| {
-        warning(
-            format!(
-                "logical slot \"{name}\" is not in use, and holds back catalog_xmin by {age} transactions"
-            ),
-            drop_slot(&name.as_str().into()) + " -- if its consumer is gone for good",
-        )
-    };
-    Spi::connect(|client| {
-        let rows = client.select(QUERY, None, &[])?;
-        rows.map(|row| Ok(finding(row.get(1)?.unwrap_or_default(), row.get(2)?.unwrap_or_default())))
-            .collect::<pgrx::spi::Result<_>>()
-    })
-    .unwrap_or_else(|error| pgrx::error!("{error}"))
-}
-
-/// A former primary keeps the slots of its former standbys, with whatever their feedback last held.
-fn idle_physical_slots() -> Vec<Finding> {
-    let idle = slots::all().into_iter().filter(|slot| {
-        !slot.state.is_logical() && slot.state.is_valid() && slot.active_pid.is_none() && slot.name() != PIN
-    });
-    let findings = idle.filter_map(|slot| {
-        let name = slot.name();
-        let held = match slotguard_model::Xid::oldest([slot.xmin, slot.state.catalog_xmin]).get() {
-            Some(xid) => format!("holds back xmin at {xid}"),
-            None => {
-                format!("holds WAL from {}", slot.state.needs_wal_from().filter(|_| server::in_recovery())?)
-            }
-        };
-        Some(warning(
-            format!("physical slot \"{name}\" is not in use, and {held}"),
-            drop_slot(&name) + " -- if no standby will use it",
-        ))
-    });
-    findings.collect()
 }
 
 fn orphans(_: &StatusRows) -> Vec<Finding> {

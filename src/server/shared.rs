@@ -1,7 +1,7 @@
 //! The layout of slotguard's shared memory. It is all lost at a restart, and nothing here needs to last.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
 use arrayvec::ArrayString;
 use slotguard_engine::lease::primary::Members;
@@ -121,6 +121,8 @@ pub struct Counters {
     pub errors: AtomicU64,
     /// How often the report for the primary has changed.
     pub reports: AtomicU64,
+    /// The walreceiver that last began a stream. Zero if none has.
+    pub streamed_by: AtomicI32,
     /// The first xid that was free when redo ended. Zero until then.
     pub xid_after_redo: AtomicU32,
 }

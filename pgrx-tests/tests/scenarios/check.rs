@@ -2,60 +2,10 @@
 
 use std::fs;
 
-use slotguard_tests::{Cluster, Node, NodeBuilder, Shutdown, wait_for};
+use slotguard_tests::{Cluster, Node, NodeBuilder, Shutdown};
 
+use crate::check_fixtures::*;
 use crate::fixtures::{guarded_pair, sync};
-
-#[derive(Debug)]
-struct Finding {
-    name: String,
-    severity: String,
-    message: String,
-    hint: String,
-}
-
-fn findings(node: &Node) -> Vec<Finding> {
-    let rows = node.connect().sql("select * from slotguard.check() where severity <> 'ok'");
-    let finding = |row: &slotguard_tests::Row| Finding {
-        name: row.get("name"),
-        severity: row.get("severity"),
-        message: row.get("message"),
-        hint: row.get("hint"),
-    };
-    rows.iter().map(finding).collect()
-}
-
-#[track_caller]
-fn finds(node: &Node, name: &str, severity: &str, words: &str) -> Finding {
-    wait_for(&format!("{} has the {severity} {name}: {words}", node.name()), || {
-        let mut all = findings(node);
-        let is_it = |it: &Finding| it.name == name && it.severity == severity && it.message.contains(words);
-        all.iter().position(is_it).map(|index| all.swap_remove(index)).ok_or(all)
-    })
-}
-
-#[track_caller]
-fn wait_ok(node: &Node, name: &str) {
-    wait_for(&format!("{name} is ok on {}", node.name()), || {
-        let all = findings(node);
-        if all.iter().any(|finding| finding.name == name) { Err(all) } else { Ok(()) }
-    });
-}
-
-/// Pastes the hint, and restarts if it says so.
-#[track_caller]
-fn follow(cluster: &Cluster, node: &Node, finding: &Finding) {
-    cluster.paste(node, &finding.hint);
-    if finding.hint.contains("; -- then restart") {
-        node.restart();
-    }
-}
-
-#[track_caller]
-fn mends(cluster: &Cluster, node: &Node, name: &str, severity: &str, words: &str) {
-    follow(cluster, node, &finds(node, name, severity, words));
-    wait_ok(node, name);
-}
 
 #[test]
 fn a_sound_cluster_has_no_finding() {
@@ -76,6 +26,39 @@ fn a_sound_cluster_has_no_finding() {
             assert_eq!((row.get("severity"), row.get("hint")), ("ok".to_owned(), None::<String>), "{row:?}");
         }
     }
+}
+
+/// As under Patroni: only the primary has a synchronous list, and a standby keeps a slot for its peer.
+#[test]
+fn good_settings_are_no_finding() {
+    let cluster = Cluster::new();
+    let a = cluster
+        .node("a")
+        .set("slotguard.barrier", "SYNCHRONOUS")
+        .set("max_slot_wal_keep_size", "10GB")
+        .start();
+    let b = cluster.node("b").standby_of(&a).physical_slot().set("hot_standby_feedback", "on").start();
+    b.sql("select pg_create_physical_replication_slot('a', true)");
+    a.reload(&[("synchronous_standby_names", "b")]);
+    a.create_slot("s");
+    a.write(1..=10);
+    a.consume("s");
+
+    wait_silent(&a);
+    wait_silent(&b);
+}
+
+#[test]
+fn a_physical_slot_that_nobody_advances_on_a_standby() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    b.sql("select pg_create_physical_replication_slot('forgotten', true)");
+    a.sql("select pg_logical_emit_message(true, 'filler', repeat('x', 3 << 20))");
+    b.catch_up(&a);
+
+    b.reload(&[("max_wal_size", "2MB")]);
+
+    mends(&cluster, &b, "xmin", "warning", "\"forgotten\" is not in use, and holds WAL");
 }
 
 #[test]
@@ -281,13 +264,21 @@ fn the_servers_own_sync_beside_slotguard() {
 #[test]
 fn a_limit_on_retained_wal() {
     let cluster = Cluster::new();
-    let a = cluster.node("a").set("max_slot_wal_keep_size", "2MB").start();
-    a.create_slot("s");
-    finds(&a, "retention", "warning", "max_slot_wal_keep_size is 2 MB");
+    let (a, b) = guarded_pair(&cluster);
+    for node in [&a, &b] {
+        node.reload(&[("max_slot_wal_keep_size", "5MB")]);
+        wait_ok(node, "retention");
+    }
+    let fill = || a.sql("select pg_logical_emit_message(true, 'filler', repeat('x', 3 << 20))");
 
-    a.sql("select pg_logical_emit_message(true, 'filler', repeat('x', 3 << 20))");
+    fill();
+    finds(&a, "retention", "warning", "max_slot_wal_keep_size is 5 MB");
+    fill();
 
-    mends(&cluster, &a, "retention", "error", "\"s\" needs 4 MB");
+    mends(&cluster, &a, "retention", "error", "\"s\" needs 7 MB");
+    mends(&cluster, &b, "ready", "error", "retention_limit");
+    wait_silent(&b);
+    assert_ne!(a.connect().get::<String>("show max_slot_wal_keep_size"), "-1");
 }
 
 #[test]
@@ -295,8 +286,13 @@ fn a_limit_on_retained_wal() {
 fn a_limit_on_idle_slots() {
     let cluster = Cluster::new();
     let a = cluster.node("a").set("idle_replication_slot_timeout", "1h").start();
+    a.create_slot("s");
+    wait_ok(&a, "retention");
 
-    mends(&cluster, &a, "retention", "warning", "idle_replication_slot_timeout is 3600 s");
+    // Only a checkpoint would invalidate the slot.
+    a.reload(&[("idle_replication_slot_timeout", "2s")]);
+
+    mends(&cluster, &a, "retention", "warning", "\"s\" has been unused");
 }
 
 #[test]

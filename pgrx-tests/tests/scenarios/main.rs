@@ -10,6 +10,8 @@ mod barrier_waits;
 mod barrier_ways_out;
 mod between_reviews;
 mod check;
+mod check_failover;
+mod check_fixtures;
 mod consumers;
 mod controls;
 mod creation;

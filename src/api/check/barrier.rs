@@ -14,8 +14,8 @@ use slotguard_pg::{server, slots, wal};
 
 pub(super) fn quorum(_: &StatusRows) -> Vec<Finding> {
     const RISK: &str = "so a consumer can receive transactions that a failover loses";
-    let suggestion = set_and_reload("slotguard.barrier", "auto");
-    let look = "SELECT * FROM slotguard.standbys;";
+    let suggestion = set_and_reload("slotguard.barrier", "auto") + " -- on every node";
+    let look = lease::bring_standby_back();
     match standbys::tally() {
         None if *settings::barrier() == Barrier::Off => {
             vec![warning(format!("slotguard.barrier is empty, {RISK}"), suggestion)]

@@ -2,7 +2,7 @@
 
 use slotguard_model::barrier::{Member, Quorum};
 use slotguard_model::claim;
-use slotguard_model::lease::message::Answer;
+use slotguard_model::lease::message::{Abstention, Answer, Obstacle};
 use slotguard_model::quorum::{Kind, Peer};
 use slotguard_model::status::StatusRows;
 use slotguard_pg::{server, wal};
@@ -16,6 +16,11 @@ use crate::server::settings;
 
 const LOOK: &str = "SELECT * FROM slotguard.standbys;";
 
+/// The hint for a barrier that cannot be met.
+pub(super) fn bring_standby_back() -> String {
+    format!("{LOOK} -- then start the standby that is awaited, or see why it lags")
+}
+
 /// What the `barrier` check finds when the barrier is `auto`.
 pub(super) fn auto() -> Vec<Finding> {
     if server::in_recovery() {
@@ -24,20 +29,25 @@ pub(super) fn auto() -> Vec<Finding> {
     let members = state::members();
     if members.is_empty() {
         let message = "no standby holds a lease, so a failover now would leave the new primary in doubt";
-        return vec![warning(message, LOOK)];
+        return vec![warning(
+            message,
+            format!("{LOOK} -- then start a standby, or mend what its detail says"),
+        )];
     }
     let peers = senders::peers();
     let is_connected = |id| peers.iter().any(|peer| peer.pid.is_some() && peer.id == Some(id));
     let is_stalled =
         barrier::stalled_since().is_some() || !members.iter().all(|it| is_connected(it.member.id));
     let stall = state::shortfall(wal::end()).filter(|_| is_stalled);
-    let stall = stall.map(|shortfall| error(format!("consumers must wait for {shortfall}"), LOOK));
+    let stall =
+        stall.map(|shortfall| error(format!("consumers must wait for {shortfall}"), bring_standby_back()));
     stall.into_iter().chain(synchronous_subscribers(&peers)).collect()
 }
 
 fn own_lease() -> Option<Finding> {
     // Whether the primary runs with `auto` is known from its answer alone.
-    let why = match (walreceiver::abstention().map(Err)).or(state::with_lease(|lease, _| lease.outcome())) {
+    let outcome = (walreceiver::abstention().map(Err)).or(state::with_lease(|lease, _| lease.outcome()));
+    let why = match outcome {
         _ if state::covered_until().is_some() => return None,
         Some(Ok(Answer::Revoke(why) | Answer::Postpone(why))) if why.is_by_choice() => return None,
         Some(Ok(Answer::Revoke(why) | Answer::Postpone(why))) => why.to_string(),
@@ -45,8 +55,19 @@ fn own_lease() -> Option<Finding> {
         Some(Err(why)) => why.to_string(),
         None => "no primary with slotguard has answered it".into(),
     };
-    let message = format!("this standby has no lease, and promoted now it may be in doubt: {why}");
-    Some(warning(message, format!("{LOOK} -- on the primary")))
+    let hint = match outcome {
+        Some(Err(Abstention::NoStatus)) => set_and_reload("wal_receiver_status_interval", "10s"),
+        Some(Err(Abstention::RecoveryTarget)) => "Remove the recovery target, and restart.".into(),
+        Some(Ok(Answer::Revoke(Obstacle::NotPrimary) | Answer::Postpone(Obstacle::NotPrimary))) => {
+            "Have it stream from the primary, if it is to take over without slotguard.accept_failover()."
+                .into()
+        }
+        None | Some(Ok(Answer::Grant(_))) => {
+            "See that it streams from a primary that preloads this release of slotguard.".into()
+        }
+        _ => format!("{LOOK} -- on the primary. The lease comes by itself once the standbys keep up"),
+    };
+    Some(warning(format!("this standby has no lease, and promoted now it may be in doubt: {why}"), hint))
 }
 
 /// Such a subscriber acknowledges a commit only when it has got it through the barrier.
@@ -60,13 +81,18 @@ fn synchronous_subscribers(peers: &[Peer]) -> Vec<Finding> {
             Member::Wildcard => true,
         })
     };
+    // A barrier that follows a list with no standby in it would hold nobody.
+    let hint = match peers.iter().any(|peer| peer.kind == Kind::Standby && is_listed(peer)) {
+        true => set_and_reload("slotguard.barrier", "SYNCHRONOUS") + " -- on every node",
+        false => set_and_reload("synchronous_standby_names", "") + " -- if commits need not wait for it",
+    } + "; a shorter slotguard.failover_window only shortens the stop";
     let finding = |peer: &Peer| {
         let (name, seconds) = (peer.application, settings::failover_window().as_secs());
         warning(
             format!(
                 "commits wait for the subscriber \"{name}\", so a standby that dies stops them for up to {seconds} s"
             ),
-            set_and_reload("slotguard.barrier", "SYNCHRONOUS") + " -- or shorten slotguard.failover_window",
+            &hint,
         )
     };
     let is_subscriber =
@@ -91,7 +117,8 @@ pub(super) fn standbys(_: &StatusRows) -> Vec<Finding> {
     if server::in_recovery() || !settings::enabled() {
         return Vec::new();
     }
-    let hint = "SELECT * FROM slotguard.check() WHERE severity <> 'ok'; -- on that standby";
+    let hint =
+        "SELECT * FROM slotguard.check() WHERE severity <> 'ok'; -- on that standby, and follow its hints";
     Guarded::now()
         .recorded()
         .complaints()

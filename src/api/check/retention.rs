@@ -1,0 +1,111 @@
+//! What slots hold back, and the server's limits on that. A limit is good practice, so it is a finding only once a
+//! slot has used half of it.
+
+use std::ffi::CStr;
+
+use slotguard_model::slot::PIN;
+use slotguard_model::status::StatusRows;
+use slotguard_model::{Lsn, Name, Xid};
+use slotguard_pg::{server, slots, wal};
+
+use super::finding::{Finding, drop_slot, error, select, set_and_reload, warning};
+use super::guarded;
+
+/// A hint raises a limit to this many times what the slot has used.
+const HEADROOM: u64 = 4;
+
+/// A setting in its base unit. 0 if this major lacks it.
+fn number(setting: &CStr) -> u64 {
+    server::setting(setting).and_then(|text| text.parse().ok()).unwrap_or(0)
+}
+
+pub(super) fn limits(status: &StatusRows) -> Vec<Finding> {
+    wal_limit(status).into_iter().chain(idle_limit(status)).collect()
+}
+
+/// The hint for a slot that needs this many bytes of WAL.
+pub(super) fn make_room_for(needed: u64) -> String {
+    // The server counts whole segments.
+    let megabytes = (needed + wal::Segment::size()).div_ceil(1 << 20) * HEADROOM;
+    set_and_reload("max_slot_wal_keep_size", &format!("{megabytes}MB"))
+        + " -- if pg_wal has that much room; otherwise have the consumer read on, or drop its slot"
+}
+
+fn wal_limit(status: &StatusRows) -> Option<Finding> {
+    let limit = server::wal_keep_limit()?;
+    let (from, name) =
+        guarded(status).filter_map(|row| Some((row.state.needs_wal_from()?, row.state.name))).min()?;
+    let needed = Some(wal::end().since(from)).filter(|&needed| needed > limit / 2)?;
+    let message = format!(
+        "max_slot_wal_keep_size is {} MB, and a slot or copy that needs more is invalidated; \"{name}\" needs {} MB",
+        limit >> 20,
+        needed.div_ceil(1 << 20)
+    );
+    let severity = if needed > limit { error } else { warning };
+    Some(severity(message, make_room_for(needed)))
+}
+
+fn idle_limit(status: &StatusRows) -> Option<Finding> {
+    const QUERY: &str = "SELECT slot_name::text, \
+        EXTRACT(epoch FROM pg_catalog.clock_timestamp() - inactive_since)::float8 \
+        FROM pg_catalog.pg_replication_slots WHERE inactive_since IS NOT NULL AND invalidation_reason IS NULL";
+    let timeout = number(c"idle_replication_slot_timeout");
+    if timeout == 0 || server::in_recovery() {
+        return None;
+    }
+    let idle = select(QUERY, |row| Ok(row.get::<f64>(2)?.zip(row.get::<String>(1)?)));
+    let idle = idle.into_iter().flatten().map(|(seconds, name)| (seconds as u64, Name::from(name.as_str())));
+    let is_guarded = |name: &Name| status.get(name).is_some_and(|row| row.guarded);
+    let (seconds, name) = idle.filter(|(seconds, name)| *seconds > timeout / 2 && is_guarded(name)).max()?;
+    Some(warning(
+        format!(
+            "idle_replication_slot_timeout is {timeout} s, and a slot that is unused for longer is invalidated; \"{name}\" has been unused for {seconds} s"
+        ),
+        set_and_reload("idle_replication_slot_timeout", &format!("{}h", (seconds * HEADROOM).div_ceil(3600)))
+            + " -- or start its consumer",
+    ))
+}
+
+pub(super) fn idle_slots(_: &StatusRows) -> Vec<Finding> {
+    idle_physical_slots().into_iter().chain(idle_logical_slots()).collect()
+}
+
+/// Every logical slot holds the catalog back a little. It is too much once vacuum would freeze those rows.
+fn idle_logical_slots() -> Vec<Finding> {
+    const QUERY: &str = "SELECT slot_name::text, pg_catalog.age(catalog_xmin) FROM pg_catalog.pg_replication_slots \
+        WHERE slot_type = 'logical' AND NOT active AND wal_status <> 'lost' AND NOT pg_catalog.pg_is_in_recovery() \
+        AND pg_catalog.age(catalog_xmin) > pg_catalog.current_setting('vacuum_freeze_min_age')::int ORDER BY 1";
+    let finding = |name: String, age: i32| {
+        warning(
+            format!(
+                "logical slot \"{name}\" is not in use, and holds back catalog_xmin by {age} transactions"
+            ),
+            drop_slot(&name.as_str().into()) + " -- if its consumer is gone for good",
+        )
+    };
+    select(QUERY, |row| Ok(finding(row.get(1)?.unwrap_or_default(), row.get(2)?.unwrap_or_default())))
+}
+
+/// A former primary keeps the slots of its former standbys, with whatever their feedback last held. Patroni keeps
+/// such slots on standbys on purpose and advances them, so their WAL counts only once it exceeds max_wal_size.
+fn idle_physical_slots() -> Vec<Finding> {
+    let usual_wal = number(c"max_wal_size") << 20;
+    let idle = slots::all().into_iter().filter(|slot| {
+        !slot.state.is_logical() && slot.state.is_valid() && slot.active_pid.is_none() && slot.name() != PIN
+    });
+    let findings = idle.filter_map(|slot| {
+        let name = slot.name();
+        let held = match Xid::oldest([slot.xmin, slot.state.catalog_xmin]).get() {
+            Some(xid) => format!("holds back xmin at {xid}"),
+            None => {
+                let is_much = |from: &Lsn| server::in_recovery() && wal::end().since(*from) > usual_wal;
+                format!("holds WAL from {}", slot.state.needs_wal_from().filter(is_much)?)
+            }
+        };
+        Some(warning(
+            format!("physical slot \"{name}\" is not in use, and {held}"),
+            drop_slot(&name) + " -- if no standby will use it",
+        ))
+    });
+    findings.collect()
+}
