@@ -145,6 +145,8 @@ pub struct PerSlot {
     pub digest_at: AtomicMoment,
     /// For a tablesync slot: the last time that it is known to have been in use, or was first seen.
     pub last_used: AtomicTime,
+    /// When a client last read the slot through SQL.
+    pub polled_at: AtomicMoment,
     /// The slot whose consumer has been refused, and when.
     refused: Fingerprint,
     refused_at: AtomicTime,

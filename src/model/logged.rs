@@ -47,7 +47,7 @@ impl ConfirmedTimes {
 pub struct Observed {
     /// Its `snapshot` is still to be found, unless the slot is held. Its `confirmed_at` is ignored.
     pub entry: Entry,
-    /// A consumer has acquired the slot.
+    /// A consumer has acquired the slot, or keeps polling it.
     pub active: bool,
 }
 

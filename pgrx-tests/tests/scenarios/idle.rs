@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use slotguard_tests::{Cluster, Lsn, Node, wait_until};
 
+use crate::fixtures::{guarded_pair, wait_copy_current};
+
 /// The server itself writes now and then, so this looks for one quiet spell.
 #[track_caller]
 fn wait_quiet(primary: &Node, mut consume: impl FnMut()) {
@@ -50,4 +52,26 @@ fn under_a_client_that_polls_through_sql() {
         a.sql("select data from pg_logical_slot_get_changes('s', null, null)");
         a.sql("select pg_sleep(0.05)");
     });
+}
+
+/// A checkpoint, or a machine that stalls the client, adds a record, so this looks for one write that has neither.
+#[test]
+fn a_write_costs_one_record_under_a_poller_and_its_last_position_arrives_when_it_stops() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    let records = || a.get::<i64>("select records_written from slotguard.stats");
+    let mut keys = 1..;
+
+    wait_until("a write is followed by one record", || {
+        let before = records();
+        a.write(keys.next());
+        let began = Instant::now();
+        while began.elapsed() < Duration::from_secs(2) {
+            a.sql("select data from pg_logical_slot_get_changes('s', null, null)");
+            a.sql("select pg_sleep(0.05)");
+        }
+        records() == before + 1
+    });
+
+    wait_copy_current(&b, &a, "s");
 }

@@ -40,6 +40,9 @@ use crate::world::{Fault, World};
 
 /// While a record is put off, the worker looks at the pace this often.
 const RETRY: Duration = Duration::from_millis(4);
+/// A client that reads a slot through SQL this often counts as one that has it acquired. Otherwise the slot would come
+/// to rest between any two polls, and each write on a quiet primary would cost a second record.
+const POLL_GAP: Duration = Duration::from_secs(1);
 /// A pass starts over when a slot moves under it, but not for ever.
 const ATTEMPTS: usize = 8;
 
@@ -83,7 +86,7 @@ pub struct Recorder {
 enum Outcome {
     /// The records are current, and there is nothing else to do.
     Done,
-    /// The records are current, but the pin is missing, or some tag is left to write.
+    /// The records are current, but the pin is missing, some tag is left to write, or a slot is being polled.
     Recorded,
     /// Only positions have changed, and the pace allows no record yet.
     PutOff,
@@ -190,7 +193,10 @@ impl Recorder {
             self.cache.refresh(world);
         }
         world.failpoint("recorder_scanned")?;
-        let seen = self.observe(world, inheritance);
+        let polled = self.cache.slots().iter().filter(|local| is_polled(world, local));
+        let polled: BTreeSet<Name> = polled.map(|local| local.slot.name()).collect();
+        let mut seen = self.observe(world, inheritance);
+        seen.iter_mut().for_each(|observed| observed.active |= polled.contains(&observed.entry.state.name));
 
         let needs_pin = seen.iter().any(|observed| observed.entry.state.is_valid());
         let mut pin = Pin::find(self.cache.slots());
@@ -258,7 +264,7 @@ impl Recorder {
             None => {}
         }
         self.forget_unlogged(world);
-        Ok(if lacks_pin { Outcome::Recorded } else { Outcome::Done })
+        Ok(if lacks_pin || !polled.is_empty() { Outcome::Recorded } else { Outcome::Done })
     }
 
     /// The slots that are the recorder's business, each with whether it is guarded.
@@ -540,6 +546,10 @@ impl Recorder {
             _ => Some(Reason::NoRecord),
         }
     }
+}
+
+fn is_polled(world: &dyn World, local: &LocalSlot) -> bool {
+    world.per_slot()[local.slot.index].polled_at.get().is_some_and(|at| world.since(at) < POLL_GAP)
 }
 
 /// The slot as a record would have it, but for its snapshot and its time.

@@ -91,6 +91,9 @@ pub fn after(call: Call) {
         Call::Get(name, _) | Call::Advance(name, _) => find(name).iter().for_each(|local| {
             positions::note_admitted(local);
             divergence::note_moved(NODE, local);
+            if matches!(call, Call::Get(..)) {
+                NODE.per_slot()[local.slot.index].polled_at.set(NODE.now());
+            }
         }),
         Call::Create(name) => find(name).iter().for_each(|new| positions::tell_role(new.state().confirmed)),
         Call::Copy { target, .. } => {
