@@ -136,3 +136,87 @@ tests:
           - exp_labels: {severity: warning, instance: z}
             exp_annotations: {summary: "Subscriptions of z confirm nothing until a standby catches up: see slotguard.standbys there"}
       - {alertname: SlotguardConfirmationsHeld, eval_time: 3m}
+
+  - name: a dead consumer is one alert, and a quiet or a slow one is none
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_standby{instance="a"}', values: 0x10}
+      - {series: 'slotguard_standby{instance="b"}', values: 1x10}
+      - {series: 'slotguard_consumer_unmoved_seconds{instance="a", slot_name="dead"}', values: 1860+60x10}
+      - {series: 'slotguard_consumer_retained_bytes{instance="a", slot_name="dead"}', values: 300000000x10}
+      - {series: 'slotguard_consumer_unmoved_seconds{instance="b", slot_name="dead"}', values: 1860+60x10}
+      - {series: 'slotguard_consumer_retained_bytes{instance="b", slot_name="dead"}', values: 300000000x10}
+      - {series: 'slotguard_consumer_unmoved_seconds{instance="a", slot_name="quiet"}', values: 1860+60x10}
+      - {series: 'slotguard_consumer_retained_bytes{instance="a", slot_name="quiet"}', values: 5000x10}
+      - {series: 'slotguard_consumer_unmoved_seconds{instance="a", slot_name="slow"}', values: 1x10}
+      - {series: 'slotguard_consumer_retained_bytes{instance="a", slot_name="slow"}', values: 300000000x10}
+    alert_rule_test:
+      - {alertname: SlotguardConsumerDead, eval_time: 4m}
+      - alertname: SlotguardConsumerDead
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, slot_name: dead}
+            exp_annotations: {summary: "The consumer of dead on a has stopped, and every node keeps WAL for it"}
+
+  - name: a refusal has an alert of its own only where neither a held slot nor doubt explains it
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_in_doubt{instance="a"}', values: 0x5}
+      - {series: 'slotguard_in_doubt{instance="b"}', values: 1x5}
+      - {series: 'slotguard_consumer_refused{instance="a", slot_name="ahead"}', values: 1 1 1 0}
+      - {series: 'slotguard_consumer_refused{instance="a", slot_name="s"}', values: 1x5}
+      - {series: 'slotguard_consumer_refused{instance="b", slot_name="t"}', values: 1x5}
+      - {series: 'slotguard_slot_held{instance="a", slot_name="ahead"}', values: 0x5}
+      - {series: 'slotguard_slot_held{instance="a", slot_name="s", reason="backfilling"}', values: 1 stale}
+      - {series: 'slotguard_slot_held{instance="a", slot_name="s", reason="wal_missing"}', values: _ 1x4}
+    alert_rule_test:
+      - alertname: SlotguardSlotHeld
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, slot_name: s}
+            exp_annotations: {summary: "Slot s is held on a: see slotguard.status there"}
+      - alertname: SlotguardConsumerRefused
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, slot_name: ahead}
+            exp_annotations: {summary: "a has refused the consumer of ahead: see slotguard.check() there"}
+      - {alertname: SlotguardConsumerRefused, eval_time: 3m}
+
+  - name: a standby lacks the lease that it wants, beside one that wants none and one that needs none
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_covered{instance="b"}', values: 0x10}
+      - {series: 'slotguard_wants_lease{instance="b"}', values: 1x10}
+      - {series: 'slotguard_check_warnings{instance="b", name="barrier"}', values: 1x10}
+      - {series: 'slotguard_covered{instance="far"}', values: 0x10}
+      - {series: 'slotguard_wants_lease{instance="far"}', values: 0x10}
+      - {series: 'slotguard_check_warnings{instance="far", name="barrier"}', values: 1x10}
+      - {series: 'slotguard_covered{instance="listed"}', values: 0x10}
+      - {series: 'slotguard_wants_lease{instance="listed"}', values: 1x10}
+      - {series: 'slotguard_check_warnings{instance="listed", name="barrier"}', values: 0x10}
+    alert_rule_test:
+      - {alertname: SlotguardStandbyNotCovered, eval_time: 4m}
+      - alertname: SlotguardStandbyNotCovered
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: b}
+            exp_annotations: {summary: "Promoted now, b would refuse its consumers: see slotguard.check() there"}
+
+  - name: a primary with slots has no ready standby, beside a standby and a primary with no slots
+    interval: 1m
+    input_series:
+      - {series: 'slotguard_standby{instance="a"}', values: 0x20}
+      - {series: 'slotguard_standbys_ready{instance="a"}', values: 0x20}
+      - {series: 'slotguard_standby{instance="b"}', values: 1x20}
+      - {series: 'slotguard_standbys_ready{instance="b"}', values: 0x20}
+      - {series: 'slotguard_standby{instance="z"}', values: 0x20}
+      - {series: 'slotguard_standbys_ready{instance="z"}', values: 0x20}
+      - {series: 'slotguard_slot_ready{instance="a", slot_name="s"}', values: 1x20}
+      - {series: 'slotguard_slot_ready{instance="b", slot_name="s"}', values: 1x20}
+    alert_rule_test:
+      - {alertname: SlotguardNoStandbyReady, eval_time: 14m}
+      - alertname: SlotguardNoStandbyReady
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "No standby could take over the slots of a: see slotguard.standbys there"}

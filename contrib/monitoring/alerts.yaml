@@ -1,4 +1,4 @@
-# Prometheus alert rules for the metrics of queries.yaml.
+# Prometheus alert rules for the metrics of queries.yaml and slotguard.collector.yaml.
 
 groups:
   - name: slotguard
@@ -9,6 +9,26 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Promoting {{ $labels.instance }} could lose a logical slot: see slotguard.check() there"
+
+      # The primary's view, which also catches standbys that are down or have no exporter.
+      - alert: SlotguardNoStandbyReady
+        expr: >-
+          slotguard_standbys_ready == 0 and slotguard_standby == 0
+          and count without (slot_name, reason) (slotguard_slot_ready)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "No standby could take over the slots of {{ $labels.instance }}: see slotguard.standbys there"
+
+      # check() does not warn if the primary has a barrier of your own, and so grants no leases.
+      - alert: SlotguardStandbyNotCovered
+        expr: >-
+          slotguard_covered == 0 and slotguard_wants_lease == 1
+          and ignoring (name) slotguard_check_warnings{name="barrier"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Promoted now, {{ $labels.instance }} would refuse its consumers: see slotguard.check() there"
 
       # Without the reason, so that a slot which goes from one reason to another is not taken for new.
       - alert: SlotguardSlotNotReady
@@ -36,6 +56,34 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} refuses its consumers after a failover: see slotguard.check() there"
+
+      - alert: SlotguardSlotHeld
+        expr: max without (reason) (slotguard_slot_held) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Slot {{ $labels.slot_name }} is held on {{ $labels.instance }}: see slotguard.status there"
+
+      # A held slot and a node in doubt have alerts of their own.
+      - alert: SlotguardConsumerRefused
+        expr: >-
+          slotguard_consumer_refused == 1
+          unless ignoring (reason) slotguard_slot_held == 1
+          unless ignoring (slot_name) slotguard_in_doubt == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has refused the consumer of {{ $labels.slot_name }}: see slotguard.check() there"
+
+      # On a quiet database a live consumer does not move either, but it holds little. Standbys would say the same again.
+      - alert: SlotguardConsumerDead
+        expr: >-
+          slotguard_consumer_unmoved_seconds > 1800 and slotguard_consumer_retained_bytes > 256 * 2^20
+          and ignoring (slot_name) slotguard_standby == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The consumer of {{ $labels.slot_name }} on {{ $labels.instance }} has stopped, and every node keeps WAL for it"
 
       - alert: SlotguardBarrierStalled
         expr: slotguard_barrier_stalled_seconds > 60
@@ -65,7 +113,7 @@ groups:
           summary: "Slot {{ $labels.slot_name }} holds {{ $value | humanize1024 }}B of WAL on {{ $labels.instance }}"
 
       - alert: SlotguardMisconfigured
-        expr: slotguard_check_errors{name!~"ready|barrier|doubt|worker"} > 0
+        expr: slotguard_check_errors{name!~"ready|barrier|doubt|worker|held|refused"} > 0
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -1,6 +1,7 @@
 # Custom queries for postgres_exporter: --extend.query-path=queries.yaml
 #
 # Run an exporter for every node, as a member of pg_monitor, in a database that has the extension.
+# slotguard.collector.yaml has the same for sql_exporter.
 
 slotguard:
   master: true
@@ -17,7 +18,10 @@ slotguard:
            (covered_until IS NOT NULL)::int AS covered,
            greatest(extract(epoch FROM clock_timestamp() - confirmations_held_since), 0)::float8
                AS confirmations_held_seconds,
-           errors AS errors_total
+           errors AS errors_total,
+           (role = 'standby' AND current_setting('slotguard.enabled')::bool
+               AND lower(trim(current_setting('slotguard.barrier'))) = 'auto')::int AS wants_lease,
+           (SELECT count(*) FROM slotguard.standbys WHERE ready) AS standbys_ready
     FROM slotguard.stats
   metrics:
     - standby: {usage: GAUGE, description: 1 on a standby}
@@ -31,17 +35,34 @@ slotguard:
     - covered: {usage: GAUGE, description: 1 on a standby that holds a lease}
     - confirmations_held_seconds: {usage: GAUGE, description: How long a confirmation to a publisher has been waiting for the standbys}
     - errors_total: {usage: COUNTER, description: Faults that the worker has met}
+    - wants_lease: {usage: GAUGE, description: 1 on a standby whose own barrier is auto}
+    - standbys_ready: {usage: GAUGE, description: Standbys of this primary that could take over every guarded slot}
 
 slotguard_slot:
   master: true
   query: |
-    SELECT slot_name, coalesce(reason, '') AS reason, ready::int AS ready
+    SELECT slot_name, coalesce(reason, '') AS reason, ready::int AS ready, held::int AS held
     FROM slotguard.status
     WHERE guarded
   metrics:
     - slot_name: {usage: LABEL, description: The slot}
     - reason: {usage: LABEL, description: Why it is not ready}
     - ready: {usage: GAUGE, description: 1 if the slot would survive a failover}
+    - held: {usage: GAUGE, description: 1 while this primary refuses the consumer of a slot that it has inherited}
+
+slotguard_consumer:
+  master: true
+  query: |
+    SELECT slot_name, retained_bytes,
+           greatest(extract(epoch FROM clock_timestamp() - confirmed_at), 0)::float8 AS unmoved_seconds,
+           (refused_at IS NOT NULL)::int AS refused
+    FROM slotguard.status
+    WHERE guarded
+  metrics:
+    - slot_name: {usage: LABEL, description: The slot}
+    - retained_bytes: {usage: GAUGE, description: WAL that this node keeps for the consumer}
+    - unmoved_seconds: {usage: GAUGE, description: How long ago the consumer last moved its slot}
+    - refused: {usage: GAUGE, description: 1 from a refusal of the consumer until it is admitted}
 
 slotguard_wal:
   master: true
