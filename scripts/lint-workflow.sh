@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks the GitHub Actions workflow with actionlint. Unless that is on the PATH, it is fetched from
+# Checks the GitHub Actions workflows with actionlint. Unless that is on the PATH, it is fetched from
 # conda-forge for this run alone.
 
 # shellcheck source=scripts/programs.sh
@@ -9,4 +9,4 @@ make_scratch
 need_program actionlint actionlint
 cd "$root"
 actionlint .github/workflows/*.yml
-say "the workflow passes actionlint"
+say "the workflows pass actionlint"

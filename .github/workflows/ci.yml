@@ -12,37 +12,27 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  CARGO_INCREMENTAL: 0
+
 jobs:
   test:
     name: PostgreSQL ${{ matrix.major }}
     runs-on: ubuntu-24.04
-    timeout-minutes: 90
+    timeout-minutes: 120
     strategy:
       fail-fast: false
       matrix:
         major: [15, 16, 17, 18]
-    env:
-      MAJOR: ${{ matrix.major }}
-      PG_CONFIG: /usr/lib/postgresql/${{ matrix.major }}/bin/pg_config
-      CARGO_INCREMENTAL: 0
     steps:
       - uses: actions/checkout@v4
         with:
           # The upgrade scenarios build an earlier release from the history.
           fetch-depth: 0
 
-      - name: Install Rust
-        run: |
-          version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-          rustup toolchain install "$version" --profile minimal --component rustfmt,clippy
-          rustup default "$version"
-
-      - name: Install PostgreSQL
-        run: |
-          sudo apt-get update -qq
-          sudo scripts/apt-install.sh postgresql-common
-          sudo /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
-          sudo scripts/apt-install.sh "postgresql-$MAJOR" "postgresql-server-dev-$MAJOR"
+      - uses: ./.github/actions/set-up
+        with:
+          major: ${{ matrix.major }}
 
       - uses: actions/cache@v4
         with:
@@ -69,3 +59,14 @@ jobs:
         with:
           name: slotguard-pg${{ matrix.major }}
           path: dist/
+
+  managers:
+    name: Failover managers
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/set-up
+        with:
+          major: 15
+      - run: make test-managers

@@ -1,0 +1,28 @@
+name: Set up
+description: Installs the Rust that Cargo.toml names and one major of PostgreSQL, and sets PG_CONFIG
+
+inputs:
+  major:
+    description: The major of PostgreSQL
+    required: true
+
+runs:
+  using: composite
+  steps:
+    - name: Install Rust
+      shell: bash
+      run: |
+        version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+        rustup toolchain install "$version" --profile minimal --component rustfmt,clippy
+        rustup default "$version"
+
+    - name: Install PostgreSQL
+      shell: bash
+      env:
+        MAJOR: ${{ inputs.major }}
+      run: |
+        . scripts/prerequisites.sh
+        apt_install postgresql-common
+        as_root /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
+        apt_install "postgresql-$MAJOR" "postgresql-server-dev-$MAJOR"
+        echo "PG_CONFIG=/usr/lib/postgresql/$MAJOR/bin/pg_config" >>"$GITHUB_ENV"
