@@ -41,6 +41,8 @@ major_of() {
     echo "${BASH_REMATCH[1]}"
 }
 
+has_debian_layout() { [[ $("$1" --pkglibdir) == "/usr/lib/postgresql/$(major_of "$1")/lib" ]] && have dpkg-deb; }
+
 # Points pgrx at a server's headers. A change in either variable reruns bindgen,
 # so they hold no temporary path, and a caller's own xlocale.h is left to stand.
 use_headers_of() {

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Makes a tarball for the server that PG_CONFIG names, and a .deb if that server has Debian's layout.
-# Both go in dist/, and their paths are printed. DEBFULLNAME and DEBEMAIL name the maintainer.
+# From 18 on it also makes the folder of a CloudNativePG image volume. All go in dist/, and their paths
+# are printed. DEBFULLNAME and DEBEMAIL name the maintainer. PACKAGE_PROFILE=debug is for trying this out.
 
 # shellcheck source=scripts/prerequisites.sh
 . "$(dirname "$0")/prerequisites.sh"
@@ -54,6 +55,16 @@ END
     echo "$dist/${name}_$version-1_$architecture.deb"
 }
 
+make_image_folder() {
+    local folder
+    folder=$dist/slotguard-$version-pg$major-linux-$(uname -m)-image
+    rm -rf "$folder"
+    place_extension "$folder/lib" "$folder/share"
+    place 644 "$root/LICENSE" "$folder/licenses/slotguard/LICENSE"
+    place 644 "$root/contrib/cloudnative-pg/Dockerfile" "$folder/Dockerfile"
+    echo "$folder"
+}
+
 need_server
 make_scratch
 umask 022
@@ -62,7 +73,7 @@ version=$(sed -n "s/^default_version *= *'\(.*\)'/\1/p" "$root/slotguard.control
 dist=$root/dist
 mkdir -p "$dist"
 
-build_library "$pg_config" release ""
+build_library "$pg_config" "${PACKAGE_PROFILE:-release}" ""
 # The symbols stay, for backtraces.
 strip --strip-debug -o "$scratch/slotguard.so" "$library"
 library=$scratch/slotguard.so
@@ -72,8 +83,9 @@ glibc=$(objdump -T "$library" | grep -o 'GLIBC_[0-9.]*' | cut -d_ -f2 | sort -V 
 export SOURCE_DATE_EPOCH=${SOURCE_DATE_EPOCH:-$(git -C "$root" log -1 --format=%ct 2>/dev/null || date +%s)}
 
 make_tarball
-if [[ $("$pg_config" --pkglibdir) == "/usr/lib/postgresql/$major/lib" ]] && have dpkg-deb; then
+if has_debian_layout "$pg_config"; then
     make_deb
 else
     say "made no .deb: that takes dpkg-deb, and a server in /usr/lib/postgresql/$major"
 fi
+if ((major >= 18)); then make_image_folder; fi
