@@ -8,7 +8,7 @@ use slotguard_engine::shared::Phase;
 use slotguard_model::slot::{ANCHOR, PIN, Slot};
 use slotguard_model::{Lsn, Xid};
 
-use crate::cluster::{Cluster, tell};
+use crate::cluster::{Cluster, NODES, tell};
 use crate::node::Node;
 use crate::users::PLUGIN;
 use crate::wal::{Content, Item, SEGMENT};
@@ -106,6 +106,8 @@ impl Cluster {
     pub fn excuse_restart(&self, at: usize) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
+        // Only the pin can say where the records lie that a second restart does not replay.
+        node.all().for_each(|slot| self.facts(&slot.state).may_move_back |= node.find(&PIN).is_none());
         // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are
         // missing.
         let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));
@@ -133,9 +135,18 @@ impl Cluster {
         self.truth.borrow_mut().has_lost_pin |= !self.node(at).has_pin();
     }
 
+    /// A standby that is ahead of a failover which began no timeline cannot tell. Nor can it stream from the primary.
+    pub fn may_claim(&self, standby: usize, primary: usize) -> bool {
+        let timeline = |at| self.node(at).prefix().timeline();
+        self.node(primary).config.has_library
+            && (self.can_follow(standby) || timeline(standby) != timeline(primary))
+    }
+
     /// The node's recovery has ended, and it is about to write its first record.
     pub fn excuse_failover(&self, at: usize, begins_timeline: bool) {
         self.excuse_untested_positions(at);
+        // Without a new timeline, a sibling's stream takes the old primary's word for the new one's WAL.
+        (0..NODES).filter(|_| !begins_timeline).for_each(|other| self.node(other).end_serving());
         let node = self.node(at);
         // A failover that began no timeline looks like a restart: to other nodes until a record follows it,
         // and to a former primary of that timeline whose slots are still tagged as its own.
@@ -147,7 +158,9 @@ impl Cluster {
         }
         for slot in node.all().filter(|_| self.leader.get() != at) {
             let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
-            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart;
+            // A former primary's slot whose tag never reached the disk looks like a user's.
+            let is_tagged = node.disk.read(&files::slot_folder(&slot.name()).join("slotguard.tag")).is_ok();
+            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
         }
     }
 }

@@ -184,9 +184,11 @@ impl Slots for Process<'_> {
         prepare(&slot).inspect_err(|_| self.node().remove_slot(slot.index))?;
         self.pause(2);
         tell!(self.cluster, self.at, "slotguard makes {name}");
-        let slot = Slot { persistency: Persistency::Persistent, active_pid: None, ..self.edit(slot, define) };
+        let slot = Slot { persistency: Persistency::Persistent, ..self.edit(slot, define) };
         self.node().place(slot.index).now = slot;
         let _frozen = self.lock();
+        let slot = Slot { active_pid: None, ..slot };
+        self.node().place(slot.index).now.active_pid = None;
         self.node().place(slot.index).is_dirty = true;
         self.syncing("save a new slot").map_err(Fault::new)?.save_slot(slot.index);
         Ok(slot)
@@ -195,7 +197,7 @@ impl Slots for Process<'_> {
     fn drop_slot(&self, slot: &Slot) -> Result<bool, Fault> {
         let found = self.syncing("drop a slot").map_err(Fault::new)?.slot(slot).map(|slot| slot.now);
         let Some(found) = found else { return Ok(true) };
-        if found.active_pid.is_some_and(|pid| pid != self.pid) {
+        if found.active_pid.is_some_and(|pid| pid != self.pid) || found.state.restart != slot.state.restart {
             return Ok(false);
         }
         tell!(self.cluster, self.at, "slotguard drops {}", describe(&found));
