@@ -7,18 +7,24 @@
 
 apt_offers() { [[ $(LC_ALL=C apt-cache policy "^$1\$") == *Candidate:\ [0-9]* ]]; }
 
+# Whether apt's lists can be renewed. Unpacking needs no root, so it is no reason to ask for a password.
+can_update() { ((EUID == 0)) || sudo --non-interactive true 2>/dev/null; }
+
 # unpack_deb FOLDER PACKAGE...: unpacks the first of the packages that apt offers. Fails if none is.
 unpack_deb() {
     local folder=$1 package
     shift
     have apt-get || return
-    apt_offers "${*: -1}" || apt_update
+    if ! apt_offers "${*: -1}" && can_update; then apt_update; fi
     for package in "$@"; do
         if apt_offers "$package"; then
             say "unpacking the package $package in $folder"
             # The lists may name a version that the mirror no longer has.
-            (cd "$scratch" && { apt-get download -qq "$package" 2>/dev/null ||
-                { apt_update && apt-get download -qq "$package"; }; }) || die "could not download $package"
+            if ! (cd "$scratch" && apt-get download -qq "$package" 2>/dev/null); then
+                can_update || { say "could not download $package; apt-get update may help"; return 1; }
+                apt_update
+                (cd "$scratch" && apt-get download -qq "$package") || die "could not download $package"
+            fi
             dpkg-deb --extract "$scratch/$package"_*.deb "$folder" || die "could not unpack $package"
             return
         fi

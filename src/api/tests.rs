@@ -330,6 +330,7 @@ mod tests {
             "enabled=on",
             "failover_window=120000",
             "on_divergence=error",
+            "serve_on_standby=off",
             "shutdown_timeout=5000",
             "slots=%",
             "two_phase_guard=auto",
