@@ -117,7 +117,7 @@ fn a_consumer_that_is_ahead_of_the_failover_is_refused_on_a_standby_too() {
 
 /// Kills the standby that serves, the other standby, and the primary, each under load, and brings each standby back.
 /// `has` tells whether the consumer has got a key. Returns the node that is the primary in the end.
-fn kill_each_in_turn<'a>([a, b, c]: [&'a Node; 3], mut has: impl FnMut(i64) -> bool) -> &'a Node {
+fn kill_each_in_turn([a, b, c]: [&Node; 3], mut has: impl FnMut(i64) -> bool) -> &Node {
     let mut flow = |primary: &Node| {
         let marker = primary.write_marker();
         wait_until("the consumer has caught up", || has(marker));
