@@ -135,7 +135,7 @@ impl ReplayedSlots {
         self.slots.get(name)
     }
 
-    pub fn slots(&self) -> impl Iterator<Item = &ReplayedSlot> {
+    pub fn slots(&self) -> impl ExactSizeIterator<Item = &ReplayedSlot> {
         self.slots.values()
     }
 

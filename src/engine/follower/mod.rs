@@ -57,6 +57,9 @@ pub struct Follower {
     /// What the last review was about, until it has been reported.
     unreported: Option<Lsn>,
     rests_until: Moment,
+    /// A slot that has come or gone waits only for as long again as the last review took.
+    breathes_until: Moment,
+    known_slots: usize,
     audited: Moment,
 }
 
@@ -78,6 +81,8 @@ impl Follower {
             reviewed: None,
             unreported: None,
             rests_until: now,
+            breathes_until: now,
+            known_slots: 0,
             audited: now,
         }
     }
@@ -102,10 +107,15 @@ impl Follower {
         let progress = self.records.read(world);
         let newest = self.records.replayed.newest().map(|newest| newest.end);
         if newest != self.reviewed {
-            self.next_review = self.next_review.min(self.rests_until);
+            let has_same_slots = self.records.replayed.slots().len() == self.known_slots;
+            self.next_review =
+                self.next_review.min(if has_same_slots { self.rests_until } else { self.breathes_until });
         }
         if asked || nudged || world.now() >= self.next_review {
+            let began = world.now();
             let pause = self.review(world, progress, asked);
+            self.known_slots = self.records.replayed.slots().len();
+            self.breathes_until = world.now() + world.since(began).min(TICK);
             (self.next_review, self.reviewed) = (world.now() + pause, newest);
             self.unreported = Some(self.records.replayed.changed_at());
             self.rests_until = world.now() + (REST_PER_SLOT * self.status.rows.len() as u32).min(TICK);

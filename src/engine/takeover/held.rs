@@ -199,10 +199,21 @@ impl HeldSlot {
 impl Progress {
     fn restore(
         &mut self,
-        review: &Review<'_>,
+        review: &mut Review<'_>,
         local: &LocalSlot,
         last: Option<&Entry>,
     ) -> Result<(), Reason> {
+        // After a failover that has begun no timeline, the record can be another node's.
+        if let Some(last) =
+            last.filter(|last| copy::restored(local.state(), &last.state).restart > local.state().restart)
+        {
+            review.prerequisites.provide_snapshot(
+                review.world,
+                last,
+                &last.state,
+                &review.ending.replayed,
+            )?;
+        }
         let highest = local.tag().and_then(|tag| tag.highest);
         // The effective horizon stays as it is: as in the server, one takes effect only once it is on disk.
         let restored = review.world.change_slot(&local.slot, &mut |slot| {
