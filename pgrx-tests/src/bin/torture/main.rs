@@ -36,7 +36,7 @@ fn torture(seed: u64, rounds: u64, is_late: impl Fn() -> bool) -> Tally {
     let (barrier, mut tally, mut current) = (schedule.barrier, Tally::default(), None);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
         let cluster = Cluster::new();
-        let mut rig = Rig::new(&cluster, barrier, seed.is_multiple_of(2));
+        let mut rig = Rig::new(&cluster, barrier, seed);
         for number in (1..=rounds).take_while(|_| !is_late()) {
             let (_, round) = current.insert((number, schedule.round()));
             rig.play(round, &mut tally);

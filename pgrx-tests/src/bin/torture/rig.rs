@@ -3,7 +3,7 @@
 use std::mem;
 use std::time::Duration;
 
-use slotguard_tests::{Cluster, Lsn, Node, Shutdown, Sink, wait_for, wait_until};
+use slotguard_tests::{Cluster, Error, Lsn, Node, Result, Shutdown, Sink, wait_for, wait_until};
 
 use crate::faults::Damage;
 use crate::load::Load;
@@ -17,6 +17,10 @@ const LOCK_TIMED_OUT: &str = "55P03";
 pub struct Rig {
     pub barrier: bool,
     has_subtransactions: bool,
+    /// The consumers prefer a standby.
+    serves: bool,
+    /// Which of the standbys, or else the primary, the sink connects to next.
+    sinks_node: usize,
     pub primary: Node,
     pub standbys: [Node; 2],
     pub subscriber: Node,
@@ -31,11 +35,13 @@ pub struct Rig {
 impl Rig {
     /// PostgreSQL 18 crashes, with or without slotguard, when it decodes an aborted transaction that has
     /// subtransactions and exceeds logical_decoding_work_mem. There a cluster gets only one of the two.
-    pub fn new(cluster: &Cluster, barrier: bool, prefers_streaming: bool) -> Rig {
-        let has_both = cluster.major() < 18;
+    pub fn new(cluster: &Cluster, barrier: bool, seed: u64) -> Rig {
+        let (has_both, prefers_streaming) = (cluster.major() < 18, seed.is_multiple_of(2));
+        let serves = barrier && cluster.major() >= 16 && seed % 4 >= 2;
         let primary = cluster
             .node("a")
             .set("slotguard.barrier", if barrier { "auto" } else { "" })
+            .set("slotguard.serve_on_standby", if serves { "on" } else { "off" })
             .set("logical_decoding_work_mem", if has_both || prefers_streaming { "64kB" } else { "64MB" })
             .start();
         primary.publish();
@@ -46,6 +52,8 @@ impl Rig {
         let mut rig = Rig {
             barrier,
             has_subtransactions: has_both || !prefers_streaming,
+            serves,
+            sinks_node: 0,
             primary,
             standbys,
             subscriber,
@@ -67,7 +75,7 @@ impl Rig {
             .sql(format!("select slotguard.create_slot('{SINK}', 'test_decoding', two_phase => true)"));
     }
 
-    /// It finds the primary by itself, and so is at the door the moment that one is promoted.
+    /// It finds its node by itself, and so is at the door the moment that one is promoted.
     pub fn new_subscription(&mut self) {
         self.load.commit_all(&self.primary);
         let (primary, subscriber) = (&self.primary, &self.subscriber);
@@ -81,9 +89,10 @@ impl Rig {
         let folder = primary.data().parent().expect("the cluster's folder").display();
         let ports =
             [primary, &self.standbys[0], &self.standbys[1]].map(|node| node.port().to_string()).join(",");
+        let wanted = if self.serves { "prefer-standby" } else { "primary" };
         subscription.alter(&format!(
             "connection 'host={folder},{folder},{folder} port={ports} user=postgres dbname=postgres \
-             target_session_attrs=primary'"
+             target_session_attrs={wanted}'"
         ));
     }
 
@@ -125,7 +134,7 @@ impl Rig {
 
     /// A standby that has been restarted since the old primary died has no lease. Nobody is let go within a
     /// round, so it has lost nothing all the same, and the consumers must still come out exact.
-    fn promote(&self, tally: &mut Tally) {
+    fn promote(&mut self, tally: &mut Tally) {
         let node = &self.primary;
         let has_lease: bool = node.get("select covered_until is not null from slotguard.stats");
         let logged = node.log().len();
@@ -136,6 +145,7 @@ impl Rig {
             assert!(self.barrier && !has_lease, "{} is in doubt for nothing", node.name());
             tally.in_doubt += 1;
             node.accept_failover();
+            self.sink.hang_up();
         }
     }
 
@@ -208,8 +218,11 @@ impl Rig {
                 Step::RenewSlot(number) => load.renew_slot(primary, number),
                 Step::AdvanceSlot(number) => load.advance_slot(primary, number),
                 Step::DropSlot(number) => load.drop_slot(primary, number, ""),
-                Step::Read => self.sink.read_for(primary, Duration::from_millis(2)).expect("the sink reads"),
-                Step::HangUp => self.sink.hang_up(),
+                Step::Read => self.try_read(Duration::from_millis(2)).expect("the sink reads"),
+                Step::HangUp => {
+                    self.sink.hang_up();
+                    self.sinks_node = (self.sinks_node + 1) % 3;
+                }
                 // A restartpoint may wait for the stopped process.
                 Step::Restartpoints if matches!(fault, Fault::StopStartup(_)) => {}
                 Step::Restartpoints => {
@@ -223,7 +236,18 @@ impl Rig {
 
     /// An error that is not the connection's comes again when the sink is judged.
     fn read(&mut self) {
-        let _ = self.sink.read_for(&self.primary, Duration::from_millis(10));
+        let _ = self.try_read(Duration::from_millis(10));
+    }
+
+    /// A standby may be unable to serve just now.
+    fn try_read(&mut self, period: Duration) -> Result<()> {
+        let node = self.standbys.get(self.sinks_node).filter(|_| self.serves).unwrap_or(&self.primary);
+        match self.sink.read_for(node, period) {
+            Err(Error::Server(notice)) if notice.message.contains("cannot be served on this standby") => {
+                Ok(())
+            }
+            other => other,
+        }
     }
 
     /// A standby whose WAL ended within this would hold the catalog's lock, and answer nobody.
@@ -240,7 +264,7 @@ impl Rig {
         if let Ending::Switchover = ending {
             damage.heal();
             self.wait_streaming();
-            self.sink.hang_up();
+            self.leave_primary();
             self.primary.stop(Shutdown::Fast);
         } else {
             let mut stopped = Vec::new();
@@ -255,8 +279,15 @@ impl Rig {
         }
         // What was on its way counts as delivered.
         self.read();
-        self.sink.hang_up();
+        self.leave_primary();
         self.load.disconnect();
+    }
+
+    /// A stream on a standby goes on through the failover.
+    fn leave_primary(&mut self) {
+        if !self.serves || self.sinks_node >= self.standbys.len() {
+            self.sink.hang_up();
+        }
     }
 }
 
