@@ -18,8 +18,8 @@ fi
 
 plant() {
     case $1 in
-    record | claim) cp "$root"/src/model/tests/format-1/*.record "$2" ;;
-    stored) cp "$root"/src/model/tests/format-1/*.{state,tag} "$2" ;;
+    record | claim) cp "$root"/src/model/tests/format-*/*.record "$2" ;;
+    stored) cp "$root"/src/model/tests/format-*/*.{state,tag} "$root"/src/model/tests/format-2/*.{lease,times} "$2" ;;
     barrier)
         printf 'ANY 1 (a, "node-1", *)' >"$2/any"
         printf 'FIRST 2 (a, b)' >"$2/first"

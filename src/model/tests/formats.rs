@@ -1,10 +1,14 @@
-//! Format 1 is read for ever. The files in `format-1/` are never made again: if a test here fails,
-//! the code has broken the WAL and the data folders of those who upgrade.
+//! Each released format is read for ever. The files in `format-1/` and `format-2/` are never made again: if a test here
+//! fails, the code has broken the WAL and the data folders of those who upgrade.
+
+use std::time::Duration;
 
 use slotguard_model::fork::Fork;
+use slotguard_model::lease::{DirectoryId, Doubt, LeaseFile, Member, Membership, Mode, NodeId, Role};
+use slotguard_model::logged::ConfirmedTimes;
 use slotguard_model::reason::Reason;
-use slotguard_model::record::{Entry, Protection, Record, Snapshot, Unreadable};
-use slotguard_model::replayed::{FollowerState, NewestRecord, ReplayedSlot};
+use slotguard_model::record::{Entry, Hold, Protection, Record, Snapshot, Unpinned, Unreadable};
+use slotguard_model::replayed::{FollowerState, NewestRecord, ReplayedSlot, ReplayedSlots};
 use slotguard_model::slot::{Invalidation, Mark, SlotId, SlotState};
 use slotguard_model::stored::Stored;
 use slotguard_model::tag::{HighestConfirmed, Tag, TagKind};
@@ -16,7 +20,11 @@ const SNAPSHOT: Lsn = Lsn(0x1_0000_1100);
 const SNAPSHOT_BYTES: [u8; 4] = [0x01, 0xE0, 0xA1, 0x51];
 
 fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(format!("{}/tests/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    sample(1, name)
+}
+
+fn sample(format: u8, name: &str) -> Vec<u8> {
+    std::fs::read(format!("{}/tests/format-{format}/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 /// No two fields of one type have the same value in all entries, so a swap shows.
@@ -156,5 +164,69 @@ fn state_files_of_format_1_are_read() {
         assert_eq!(replayed.newest(), Some(newest), "{name}");
         assert_eq!(replayed.rebuild_from(), problem.is_none().then_some(start), "{name}");
         assert_eq!(replayed.problem(position, timeline), problem, "{name}");
+    }
+}
+
+fn membership(mode: Mode) -> Membership {
+    let doubt = Doubt {
+        promoted_at: AT,
+        lease_ended_at: Some(Timestamp(AT.0 - 1)),
+        fork: FORK.lsn,
+        first_xid: Xid(900),
+        earlier: Some(Timestamp(AT.0 - 2)),
+    };
+    let members = vec![Member { id: NodeId(0x0123_4567_89AB_CDEF), name: "b".into() }];
+    Membership { mode, window: Duration::from_millis(120_500), members, doubt: Some(doubt) }
+}
+
+/// With all that format 2 has added.
+fn later_record() -> Record {
+    let mut record = Record { membership: Some(membership(Mode::Auto)), ..record(Protection::Pinned, true) };
+    let unpinned = Unpinned { from: Lsn(0x1_0000_0100), until: Some(Lsn(0x1_0000_0200)) };
+    record.slots[0].held = Some(Hold::default());
+    record.slots[1].confirmed_at = Some(AT);
+    record.slots[4].held = Some(Hold { beyond: Some(FORK.lsn), unpinned: Some(unpinned) });
+    record.slots[4].confirmed_at = Some(Timestamp(AT.0 - 5_000_000));
+    record
+}
+
+fn assert_stored<T: Stored + PartialEq + std::fmt::Debug>(name: &str, value: T) {
+    assert_eq!(T::from_file(&sample(2, name)), Ok(value), "{name}");
+}
+
+#[test]
+fn records_of_format_2_are_read() {
+    assert_eq!(Record::decode(&sample(2, "held.record")), Ok(later_record()));
+    assert_eq!(Record::peek_horizon(&sample(2, "held.record")), Some(Xid(4_294_966_000)));
+}
+
+#[test]
+fn files_of_format_2_are_read() {
+    let record = later_record();
+    let kind = TagKind::Clashing { plugin: "wal2json".into() };
+    let tag = Tag { kind, unconfirmed: Some(FORK), held: Some(record.slots[4]), ..Tag::new(SlotId(9), 7) };
+    assert_stored("held.tag", tag);
+    assert_stored("slotguard.times", ConfirmedTimes::of(record.slots.clone()));
+
+    let mut replayed = ReplayedSlots::default();
+    replayed.apply(record, Lsn(0x1_0000_4000), Lsn(0x1_0000_4200));
+    replayed.note_restart(Lsn(0x1_0000_4300));
+    let (position, kept_from, copies) = (Lsn(0x1_0000_6000), Lsn(0x1_0000_0800), vec!["orders".into()]);
+    assert_stored(
+        "restarted.state",
+        FollowerState { position, kept_from, replayed, system_id: Some(7), copies },
+    );
+
+    let (timeline, directory) = (Timeline(4), DirectoryId(0x0FED_CBA9_8765_4321));
+    for (name, role, membership) in [
+        ("primary.lease", Role::Primary { timeline, directory }, Some(membership(Mode::Auto))),
+        (
+            "demoted.lease",
+            Role::Demoted { timeline, directory, end: position },
+            Some(membership(Mode::Manual)),
+        ),
+        ("standby.lease", Role::Standby, None),
+    ] {
+        assert_stored(name, LeaseFile { system_id: 7, role, membership });
     }
 }
