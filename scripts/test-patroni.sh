@@ -20,4 +20,5 @@ say "$("$scratch/venv/bin/patroni" --version), on $("$pg_config" --version)"
 
 cd "$root"
 PATH=$scratch/venv/bin:${staged%/*}:$PATH PG_CONFIG=$staged \
-    cargo test --locked -p slotguard-tests --features "since-$major,programs" --test patroni -- --nocapture
+    cargo test --locked -p slotguard-tests --features "since-$major,programs" --test managers -- \
+    --nocapture patroni:: pre_promote:: --skip synchronous_mode

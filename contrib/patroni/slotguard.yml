@@ -8,6 +8,9 @@ bootstrap:
     ignore_slots:
       - type: logical
       - name: slotguard_pin
+    # Patroni waits this long for a leader's server to start again, 300 seconds by default. A standby
+    # that is promoted later than slotguard.failover_window after the crash is in doubt.
+    primary_start_timeout: 60
     postgresql:
       use_pg_rewind: true
       parameters:
@@ -20,4 +23,8 @@ bootstrap:
   post_bootstrap: psql --no-psqlrc --command "CREATE EXTENSION slotguard" --dbname
 
 postgresql:
-  pre_promote: /etc/patroni/pre-promote.sh "host=/var/run/postgresql port=5432 dbname=postgres"
+  # Optional. A file for the script's own use, then this node, then the members.
+  pre_promote: >-
+    /etc/patroni/pre-promote.sh /var/run/postgresql/slotguard.yielded
+    "host=/var/run/postgresql port=5432 dbname=postgres"
+    "host=a dbname=postgres" "host=b dbname=postgres" "host=c dbname=postgres"

@@ -1,16 +1,25 @@
 //! Running other projects' daemons beside the servers.
 
+use std::iter::repeat_with;
 use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::sandbox::SANDBOX;
 use crate::{Cluster, Program};
 
 /// Different ports of the loopback address, on which nothing listens just now.
+///
+/// They lie below the range from which the kernel picks a port for an outgoing connection. Otherwise
+/// such a connection could take a daemon's port while that is down, and keep it from starting again.
 pub fn free_ports<const N: usize>() -> [u16; N] {
-    let listeners = [(); N].map(|()| TcpListener::bind("127.0.0.1:0").expect("bind to loopback"));
-    listeners.each_ref().map(|listener| listener.local_addr().expect("bound").port())
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    // Runs that share a machine begin far apart.
+    let next =
+        || 10_000 + ((std::process::id() * 101 + TRIED.fetch_add(1, Ordering::Relaxed)) % 22_000) as u16;
+    let is_free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    [(); N].map(|()| repeat_with(next).take(1000).find(is_free).expect("a free port on loopback"))
 }
 
 impl Cluster {
