@@ -45,6 +45,7 @@ mod primary_restart;
 mod readiness;
 mod reasons;
 mod recovery_ends;
+mod runbooks;
 mod safeguards;
 mod server_programs;
 mod server_sync;
