@@ -2,7 +2,7 @@
 
 export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS UPGRADE RELEASE BY_MAJOR SERVER_ONLY
 
-SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-debezium test-package test-cassert torture fuzz bench
+SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-managers test-debezium test-package test-cassert torture fuzz bench
 
 .PHONY: help scenario $(SCRIPTS)
 
@@ -21,6 +21,7 @@ help:
 	@echo 'make lint                       rustfmt, clippy and shellcheck'
 	@echo 'make test-monitoring            the exporter queries and the alert rules'
 	@echo 'make test-patroni               a switchover and a failover under Patroni'
+	@echo 'make test-managers [NAME=]      the same under pg_auto_failover and repmgr too, and restores by pgBackRest'
 	@echo 'make test-debezium              Debezium through a crash, a switchover and its snapshots'
 	@echo 'make test-package [NAME=]       a failover after each way of installing'
 	@echo 'make test-cassert               the tests on a server built with assertions'

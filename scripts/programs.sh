@@ -63,3 +63,22 @@ make_venv() {
     fi
     "$python" -m venv "$scratch/venv"
 }
+
+# Puts Patroni and etcd on the PATH.
+need_patroni() {
+    need_program etcd etcd etcd-server
+    make_venv
+    say "installing Patroni from PyPI in $scratch/venv"
+    "$scratch/venv/bin/pip" install --quiet --disable-pip-version-check --use-pep517 \
+        "patroni[etcd3]${PATRONI_VERSION:->=4,<5}" 'psycopg[binary]'
+    PATH=$scratch/venv/bin:$PATH
+}
+
+# test_managers STAGED_PG_CONFIG ARGUMENT...: runs those of pgrx-tests/tests/managers that the arguments pick.
+test_managers() {
+    local staged=$1
+    shift
+    cd "$root" || return
+    PATH=${staged%/*}:$PATH PG_CONFIG=$staged cargo test --locked -p slotguard-tests \
+        --features "since-$(major_of "$staged"),programs" --test managers -- "$@"
+}

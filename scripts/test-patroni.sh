@@ -8,17 +8,8 @@
 need_server
 make_scratch
 umask 022
-major=$(major_of "$pg_config")
 staged=$("$root/scripts/stage.sh" --features "" "$pg_config" "$scratch/server")
-need_program etcd etcd etcd-server
+need_patroni
+say "$(patroni --version), on $("$pg_config" --version)"
 
-make_venv
-say "installing Patroni from PyPI in $scratch/venv"
-"$scratch/venv/bin/pip" install --quiet --disable-pip-version-check --use-pep517 \
-    "patroni[etcd3]${PATRONI_VERSION:->=4,<5}" 'psycopg[binary]'
-say "$("$scratch/venv/bin/patroni" --version), on $("$pg_config" --version)"
-
-cd "$root"
-PATH=$scratch/venv/bin:${staged%/*}:$PATH PG_CONFIG=$staged \
-    cargo test --locked -p slotguard-tests --features "since-$major,programs" --test managers -- \
-    --nocapture patroni:: pre_promote:: --skip synchronous_mode
+test_managers "$staged" --nocapture patroni:: pre_promote:: --skip synchronous_mode

@@ -50,7 +50,8 @@ pub fn says(node: &Node, question: &str) -> bool {
 }
 
 impl<M: Manager> Drill<M> {
-    pub fn start(cluster: &Cluster, mut manager: M) -> Drill<M> {
+    /// `barrier` is what the manager's recipe is meant to leave in force.
+    pub fn start(cluster: &Cluster, mut manager: M, barrier: &str) -> Drill<M> {
         let nodes: Vec<Node> = manager.machines().iter().map(|machine| machine.node.clone()).collect();
         let subscriber = cluster.subscriber("z");
         subscriber.reload(&[("wal_retrieve_retry_interval", "1s")]);
@@ -59,7 +60,7 @@ impl<M: Manager> Drill<M> {
         drill.settle();
 
         let primary = drill.nodes[drill.primary].clone();
-        assert_eq!(primary.get::<String>("show slotguard.barrier"), "auto");
+        assert_eq!(primary.get::<String>("show slotguard.barrier"), barrier);
         primary.create_table();
         primary.publish();
         primary.create_slot("plain");
@@ -89,15 +90,17 @@ impl<M: Manager> Drill<M> {
         &self.nodes[index]
     }
 
-    /// Waits until one node is the primary, and every other that is on is ready and holds a lease from it.
+    /// Waits until one node is the primary, and every other that is on is ready and has any lease that it needs.
     #[track_caller]
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         let on: Vec<usize> = (0..self.nodes.len()).filter(|&i| self.manager.machines()[i].is_on()).collect();
         let leads = format!(
             "select count(*) = {} and not pg_is_in_recovery() from slotguard.standbys where ready and counts",
             on.len() - 1
         );
-        let is_covered = "select covered_until > now() + '1 min' from slotguard.stats";
+        let is_covered =
+            "select current_setting('slotguard.barrier') <> 'auto' or covered_until > now() + '1 min'
+                          from slotguard.stats";
         wait_long("there is a primary, whose standbys are ready and covered", || {
             let Some(&primary) = on.iter().find(|&&index| says(&self.nodes[index], &leads)) else {
                 return false;

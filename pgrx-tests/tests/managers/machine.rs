@@ -26,6 +26,35 @@ impl Machine {
         Machine { node: cluster.outside_node(name, port), init: None }
     }
 
+    /// Makes a data directory that trusts the cluster's private socket, and asks for a password on loopback.
+    pub fn initdb(&self, cluster: &Cluster) {
+        let options = "--username=postgres --auth-local=trust --no-locale --encoding=UTF8 --no-sync";
+        cluster.run("initdb", &Vec::from_iter(options.split(' ').chain([self.node.name()])));
+        let rules = "local all all trust\nlocal replication all trust\n\
+                     host all all 127.0.0.1/32 scram-sha-256\nhost replication all 127.0.0.1/32 scram-sha-256\n";
+        self.node.write_file("pg_hba.conf", rules);
+        self.node.configure(&[
+            ("listen_addresses", ""),
+            ("unix_socket_directories", &cluster.folder().display().to_string()),
+            ("password_encryption", "scram-sha-256"),
+            ("dynamic_shared_memory_type", "mmap"),
+            ("shared_buffers", "16MB"),
+            ("fsync", "off"),
+            ("logging_collector", "off"),
+            ("log_checkpoints", "off"),
+            ("log_connections", "off"),
+            ("log_disconnections", "off"),
+        ]);
+    }
+
+    /// Includes a file of the repository on the last line of postgresql.conf.
+    pub fn include(&self, path: &str) {
+        let name = path.rsplit('/').next().expect("a name");
+        self.node.write_file(name, Cluster::repository_text(path));
+        let settings = std::fs::read_to_string(self.node.data().join("postgresql.conf")).unwrap();
+        self.node.write_file("postgresql.conf", format!("{settings}include '{name}'\n"));
+    }
+
     /// What the command and its children print goes to the node's log.
     pub fn power_on(&mut self, cluster: &Cluster, command: &[impl AsRef<OsStr>]) {
         let mut init = cluster.command("python3");

@@ -1,7 +1,10 @@
 //! slotguard under the tools that run clusters, each configured by its folder in contrib/.
 //! `make test-managers` runs all of these, and `make test-patroni` those of Patroni's default mode.
 
+mod auto_failover;
 mod drill;
 mod machine;
 mod patroni;
+mod pgbackrest;
 mod pre_promote;
+mod repmgr;

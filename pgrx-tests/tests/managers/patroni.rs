@@ -164,7 +164,7 @@ fn start_etcd(cluster: &Cluster, client: u16, peer: u16) -> Program {
 #[test]
 fn switchovers_crashes_and_a_failover_lose_nothing() {
     let cluster = Cluster::new();
-    let mut drill = Drill::start(&cluster, Patroni::start(&cluster, false));
+    let mut drill = Drill::start(&cluster, Patroni::start(&cluster, false), "auto");
     drill.switch_over((drill.primary + 1) % 3);
 
     // In these two, the leader stays the leader unless its key expires first. Either outcome must do.
@@ -190,7 +190,7 @@ fn switchovers_crashes_and_a_failover_lose_nothing() {
 #[test]
 fn synchronous_mode_loses_nothing() {
     let cluster = Cluster::new();
-    let mut drill = Drill::start(&cluster, Patroni::start(&cluster, true));
+    let mut drill = Drill::start(&cluster, Patroni::start(&cluster, true), "auto");
     drill.run();
     drill.assert_nothing_is_lost();
     drill.assert_every_commit_is_kept();
