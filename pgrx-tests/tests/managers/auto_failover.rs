@@ -122,8 +122,11 @@ impl Manager for AutoFailover<'_> {
         self.run(&["perform", "promotion", "--pgdata", "monitor", "--name", self.machines[to].node.name()]);
     }
 
-    fn rejoin(&mut self, index: usize, _primary: usize) {
+    /// pg_autoctl ends the node's crash recovery with a smart shutdown, which an idle session would hold up
+    /// for ever. So only the monitor is asked until that is over.
+    fn rejoin(&mut self, index: usize, primary: usize) {
         self.power_on(index);
+        wait_long("the monitor has taken the node back", || self.agrees(primary));
     }
 }
 
