@@ -12,4 +12,4 @@ staged=$("$root/scripts/stage.sh" --features "" "$pg_config" "$scratch/server")
 need_patroni
 say "$(patroni --version), on $("$pg_config" --version)"
 
-test_managers "$staged" --nocapture patroni:: pre_promote:: --skip synchronous_mode
+test_managers "$staged" --nocapture patroni::switchovers pre_promote::

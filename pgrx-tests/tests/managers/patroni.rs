@@ -2,7 +2,7 @@
 
 use slotguard_tests::{Cluster, Node, Program, Signal, free_ports};
 
-use crate::drill::{Drill, Manager, wait_long};
+use crate::drill::{Drill, Manager, says, wait_long};
 use crate::machine::{Machine, new_password};
 
 struct Patroni<'a> {
@@ -161,6 +161,13 @@ fn start_etcd(cluster: &Cluster, client: u16, peer: u16) -> Program {
     cluster.spawn(&mut etcd)
 }
 
+#[track_caller]
+fn crash(node: &Node) {
+    let postmaster = node.backend("checkpointer").parent();
+    postmaster.signal(Signal::QUIT);
+    wait_long("the server has gone", || !postmaster.is_alive());
+}
+
 #[test]
 fn switchovers_crashes_and_a_failover_lose_nothing() {
     let cluster = Cluster::new();
@@ -169,9 +176,7 @@ fn switchovers_crashes_and_a_failover_lose_nothing() {
 
     // In these two, the leader stays the leader unless its key expires first. Either outcome must do.
     drill.under_load("a crash of the leader's server", |patroni, leader| {
-        let postmaster = patroni.machines[leader].node.backend("checkpointer").parent();
-        postmaster.signal(Signal::QUIT);
-        wait_long("the server has gone", || !postmaster.is_alive());
+        crash(&patroni.machines[leader].node)
     });
     // Patroni recovers the server in single-user mode, starts it as a standby, and promotes it again.
     // No record follows the WAL of that recovery, so until then the slots are `stale` on every node.
@@ -185,6 +190,27 @@ fn switchovers_crashes_and_a_failover_lose_nothing() {
     drill.lose_the_primary_and_switch_back();
     drill.assert_nothing_is_lost();
     drill.manager.assert_it_ran_the_check_and_dropped_no_slot();
+}
+
+/// With Patroni's own `primary_start_timeout`, the leases would have ended by then.
+#[test]
+fn a_leader_that_hangs_as_it_starts_is_replaced_within_the_window() {
+    let cluster = Cluster::new();
+    let mut drill = Drill::start(&cluster, Patroni::start(&cluster, false), "auto");
+
+    drill.under_load("a crash after which the leader's server hangs", |patroni, leader| {
+        let node = &patroni.machines[leader].node;
+        // The startup process opens this file, and waits for a writer.
+        cluster.run("mkfifo", &[&format!("{}/backup_label", node.name())]);
+        crash(node);
+        wait_long("another member is promoted", || {
+            patroni.machines.iter().any(|machine| says(&machine.node, "select not pg_is_in_recovery()"))
+        });
+        assert!(node.log().contains("primary startup is taking too long"));
+        patroni.machines[leader].power_off();
+    });
+
+    drill.assert_nothing_is_lost();
 }
 
 #[test]

@@ -89,14 +89,24 @@ fn a_restore_for_testing_has_no_slots_and_holds_no_wal() {
     wait_until("the slot has come along", || plain.slot_names() == ["s"]);
     assert!(keeps_old_wal(&plain));
 
+    let options = [
+        "--archive-mode=off",
+        "--recovery-option=slotguard.enabled=off",
+        "--recovery-option=max_logical_replication_workers=0",
+    ];
+    assert!(options.iter().all(|option| Cluster::repository_text("docs/tools.md").contains(option)));
+    let by_options = restore(&cluster, "by_options", 6002, &options);
     cluster.write_file(
         "conf.d/test-restore.conf",
         &Cluster::repository_text("contrib/pgbackrest/test-restore.conf"),
     );
-    let clone = restore(&cluster, "clone", 6002, &[]);
-    assert!(!keeps_old_wal(&clone));
-    assert_eq!(clone.column::<String>("select slot_name from pg_replication_slots"), [""; 0]);
-    assert_eq!(clone.keys(), Vec::from_iter(1..=20));
+    let by_file = restore(&cluster, "by_file", 6003, &[]);
+
+    for clone in [by_options, by_file] {
+        assert!(!keeps_old_wal(&clone));
+        assert_eq!(clone.column::<String>("select slot_name from pg_replication_slots"), [""; 0]);
+        assert_eq!(clone.keys(), Vec::from_iter(1..=20));
+    }
     assert_eq!(publisher.confirmed_flush("upstream"), confirmed);
 }
 
