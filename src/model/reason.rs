@@ -304,8 +304,11 @@ impl Reason {
             Reason::WorkerDown => "Look for its error in the server's log, and see that max_worker_processes has room for it.".into(),
             Reason::Creating => "Creation waits for the transactions that were running when it began. End those that take long.".into(),
             Reason::CatchingUp { .. } => "Wait, or call slotguard.sync().".into(),
-            Reason::NoRecord | Reason::Unverified | Reason::SnapshotMissing { .. } | Reason::RowsRemoved { .. }
- | Reason::UnreadableRecord { why: Unreadable::Damaged | Unreadable::TooLarge, .. } => {
+            Reason::SnapshotMissing { .. } => {
+                "On a standby: run CHECKPOINT on the primary, which ships it again. For a held slot: copy the file for that position from pg_logical/snapshots of another node.".into()
+            }
+            Reason::NoRecord | Reason::Unverified | Reason::RowsRemoved { .. }
+            | Reason::UnreadableRecord { why: Unreadable::Damaged | Unreadable::TooLarge, .. } => {
                 "Run CHECKPOINT on the primary, which makes slotguard log every slot.".into()
             }
             Reason::CheckingCatalog { .. } | Reason::UncheckedCatalog { .. } => "Wait. Transactions that were running at the promotion may have to end first.".into(),
