@@ -45,11 +45,15 @@ position=$(ask 5 "$this_node" "SELECT $end_of_wal") || promote "its position cou
 # No WAL is written while there is no leader, so the same position means the same election.
 [ "$(cat "$state_file" 2>/dev/null)" != "$position" ] || promote "it has let another go first once already"
 
-# Consumers would rather find one slot held here than the other node in doubt, which refuses them all.
+# Consumers would rather find one slot held here than a node in doubt, which refuses them all. That can be the other
+# one, or this one if its turn comes again too late.
+needs_lease=$(ask 5 "$this_node" "SELECT current_setting('slotguard.barrier') = 'auto'")
+is_pressed=$(ask 5 "$this_node" "SELECT covered_until BETWEEN now() AND now() + '60 s' FROM slotguard.stats")
+[ "$is_pressed" != t ] || promote "its lease would not last until another turn"
 for other in "$@"; do
     is_better=$(ask 5 "$other" "
         SELECT slotguard.failover_ready() AND $end_of_wal >= '$position'
-               AND (current_setting('slotguard.barrier') <> 'auto' OR covered_until > now() + '10 s')
+               AND ('$needs_lease' = 'f' OR covered_until > now() + '10 s')
         FROM slotguard.stats")
     if [ "$is_better" = t ]; then
         echo "$position" >"$state_file" || promote "it cannot write $state_file"

@@ -212,11 +212,12 @@ fn held(status: &StatusRows) -> Vec<Finding> {
     held.map(finding).collect()
 }
 
-fn refused(status: &StatusRows) -> Vec<Finding> {
+fn refused(_: &StatusRows) -> Vec<Finding> {
     let finding = |local: slotguard_model::copy::LocalSlot| {
         let name = local.slot.name();
-        let at =
-            super::status::refused_at(&local).filter(|_| status.get(&name).is_some_and(|row| !row.held))?;
+        // A held slot and a node in doubt have checks of their own.
+        let at = super::status::refused_at(&local)
+            .filter(|_| NODE.per_slot()[local.slot.index].was_diverged.get())?;
         let fork = slotguard_engine::divergence::tested_fork(NODE, &local)?.lsn;
         let message = format!(
             "the consumer of slot \"{name}\" was refused at {}, and has confirmed nothing beyond the fork at {fork}",
@@ -227,10 +228,7 @@ fn refused(status: &StatusRows) -> Vec<Finding> {
         );
         Some(error(message, hint))
     };
-    // On a node in doubt every consumer is refused, and another check says so.
-    let all =
-        crate::server::lease::state::doubt().is_none().then(|| slotguard_engine::slots::all_with_tags(NODE));
-    all.into_iter().flatten().filter_map(finding).collect()
+    slotguard_engine::slots::all_with_tags(NODE).into_iter().filter_map(finding).collect()
 }
 
 /// A reason's hint, as a statement where there is one.

@@ -193,7 +193,8 @@ impl RecordReader {
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
             // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
             let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
-            let earlier = by_anchor.into_iter().chain([world.shared().replay.first.get()]);
+            let replay = &world.shared().replay;
+            let earlier = by_anchor.into_iter().chain([replay.first.get(), replay.last_whole.get()]);
             let next = earlier.filter(|&start| start > self.position).fold(redo, Lsn::min);
             self.position = next.min(self.scan_until);
         }

@@ -55,6 +55,8 @@ pub struct ReplayState {
     pub applied: AtomicLsn,
     /// The follower has records waiting, and will come for them within a tick without being woken.
     pub is_resting: Flag,
+    /// The start of the last record of the whole set that has been replayed.
+    pub last_whole: AtomicLsn,
     /// Some copy has been served since the server started.
     pub has_served: Flag,
 }
@@ -153,6 +155,8 @@ pub struct PerSlot {
     /// The slot whose consumer has been refused, and when.
     refused: Fingerprint,
     refused_at: AtomicTime,
+    /// That refusal was for the consumer's position.
+    pub was_diverged: Flag,
 }
 
 /// Marks a copy that a consumer streams from, and that is therefore not where the follower has left it. The mark is set

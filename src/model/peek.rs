@@ -1,4 +1,4 @@
-//! What replay reads of a record for a slot whose copy is being served. It neither allocates nor panics.
+//! What replay reads of a record. It neither allocates nor panics.
 
 use crate::record::{Entry, Protection, VERSION};
 use crate::stored::PackedEntry;
@@ -14,15 +14,22 @@ pub enum Mention {
     Gone,
 }
 
+/// The fields that come first, in the order that `PackedRecord` has them. The last says whether it is of the whole set.
+type Head = (Xid, Timeline, Timestamp, Protection, bool);
+
+pub fn is_whole(record: &[u8]) -> bool {
+    let head = record.strip_prefix(&[VERSION]).and_then(|body| postcard::take_from_bytes::<Head>(body).ok());
+    head.is_some_and(|((.., whole), _)| whole)
+}
+
 pub fn mention(record: &[u8], name: &Name) -> Mention {
     find(record, name).unwrap_or(Mention::Gone)
 }
 
-/// The fields are taken in the order that `PackedRecord` has them.
 fn find(record: &[u8], name: &Name) -> Option<Mention> {
     let body = record.strip_prefix(&[VERSION])?;
-    let ((_, _, at, _, whole, entries), mut rest) =
-        postcard::take_from_bytes::<(Xid, Timeline, Timestamp, Protection, bool, usize)>(body).ok()?;
+    let (((_, _, at, _, whole), entries), mut rest) =
+        postcard::take_from_bytes::<(Head, usize)>(body).ok()?;
     for _ in 0..entries {
         let packed: PackedEntry;
         (packed, rest) = postcard::take_from_bytes(rest).ok()?;

@@ -61,3 +61,18 @@ fn it_does_not_wait_for_a_ready_standby_that_is_behind() {
 
     assert_allowed(check(&cluster, "c.state", unready, &members), "no other standby");
 }
+
+#[test]
+fn it_does_not_let_its_own_lease_run_out() {
+    let cluster = Cluster::new();
+    let members = one_ready_and_one_not(&cluster);
+    let [a, _, unready] = &members;
+    a.reload(&[("slotguard.failover_window", "59s")]);
+    // Only a restart ends a lease that has been granted.
+    unready.restart();
+    unready.wait_covered();
+    unready.wait_reason("s", "no_free_slot");
+    a.stop(Shutdown::Fast);
+
+    assert_allowed(check(&cluster, "c.state", unready, &members), "would not last");
+}

@@ -276,3 +276,14 @@ fn a_membership_that_cannot_be_stored_is_not_granted() {
     a.disarm("lease_write");
     b.wait_covered();
 }
+
+#[test]
+fn a_consumer_that_was_refused_in_doubt_is_not_said_to_have_diverged() {
+    let cluster = Cluster::new();
+    let (_a, b) = left_behind(&cluster);
+    assert_refused_in_doubt(&b);
+
+    b.accept_failover();
+
+    assert_eq!(findings(&b, "refused"), "");
+}

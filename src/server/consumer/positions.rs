@@ -62,10 +62,13 @@ pub fn on_keepalive(position: Lsn) {
 
 /// Shows a refusal in `status`, and raises it.
 pub fn admit<T>(name: Name, outcome: Result<T, impl Into<Error>>) -> T {
-    if let (Err(_), Some(slot)) = (&outcome, NODE.find_slot(&name)) {
-        NODE.per_slot()[slot.index].set_refused(name, Some(NODE.time_of_day()));
+    let outcome = outcome.map_err(Into::into);
+    if let (Err(error), Some(slot)) = (&outcome, NODE.find_slot(&name)) {
+        let place = &NODE.per_slot()[slot.index];
+        place.was_diverged.set(matches!(error, Error::Refused(Refusal::Diverged { .. })));
+        place.set_refused(name, Some(NODE.time_of_day()));
     }
-    outcome.map_err(Into::into).or_raise()
+    outcome.or_raise()
 }
 
 pub fn note_admitted(local: &LocalSlot) {

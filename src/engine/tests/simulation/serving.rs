@@ -256,6 +256,12 @@ impl Cluster {
             .rfind(|item| item.after.era <= stream.read.era);
         let reached = shared.map(|item| (node.position(item.end()), state.two_phase_at));
         self.facts(&state).confirmations.extend(reached);
+        // A gate that has lost track may have let in a consumer that has diverged.
+        if self.facts(&state).has_lost_track {
+            self.facts(&state)
+                .confirmations
+                .push((node.position(stream.read.lsn.min(node.end())), state.two_phase_at));
+        }
         // A position from before a switch of two_phase may be all that is left of this on probation.
         self.facts(&state).may_stop_short |= stream.served.is_on_probation();
         let sent = if stream.served.is_on_probation() { Lsn::NONE } else { stream.sent };
