@@ -5,7 +5,7 @@ use std::time::Duration;
 use slotguard_tests::Confirm;
 
 use crate::figure::{Figure, Samples, Target};
-use crate::rig::{CORE_BARRIER, Pair, Side, pause_unevenly, time, turns};
+use crate::rig::{CORE_BARRIER, PLAIN, Pair, Side, cpu, pause_unevenly, time, turns};
 use crate::sized;
 
 /// From sending an INSERT until the consumer has its COMMIT. A sample is the difference of two
@@ -35,28 +35,28 @@ pub fn latency() -> Vec<Figure> {
     vec![Figure::new(title, "ms", ours, Target::AddsAtMost(0.0)).against(CORE_BARRIER, theirs)]
 }
 
-/// The records are of another database, so decoding does the least that it can with each.
+/// The backend's CPU. The records are of another database, so decoding does the least that it can with each.
 pub fn cost_of_a_record() -> Vec<Figure> {
     let records = sized(1_000_000, 20_000);
-    let pairs = Pair::both(Side::Core, &[("autovacuum", "off")]);
+    let pairs = Pair::both(Side::Plain, &[("autovacuum", "off")]);
     for pair in &pairs {
         let other = pair.a.create_database("other");
         other.sql("create table plain (id int)");
         pair.create_slot("s1");
         other.sql(format!("insert into plain select generate_series(1, {records})"));
         pair.b.catch_up(&pair.a);
-        pair.set_barrier("b");
     }
-    let mut costs = <[Samples; 2]>::default();
-    for (_, side) in turns(sized(15, 2)) {
-        let taken = time(|| {
-            drop(pairs[side].a.sql("select count(*) from pg_logical_slot_peek_changes('s1', null, null)"))
-        });
-        costs[side].push(taken * 1e6 / f64::from(records));
+    let (mut sessions, mut costs) =
+        (pairs.each_ref().map(|pair| pair.a.connect()), <[Samples; 2]>::default());
+    for (_, side) in turns(sized(31, 2)) {
+        let backend = [sessions[side].backend()];
+        let before = cpu(&backend);
+        sessions[side].sql("select count(*) from pg_logical_slot_peek_changes('s1', null, null)");
+        costs[side].push((cpu(&backend) - before) * 1e6 / f64::from(records));
     }
     let [ours, theirs] = costs;
     vec![
-        Figure::new("Decoding a record, with the quorum ahead", "ns", ours, Target::None)
-            .against(CORE_BARRIER, theirs),
+        Figure::new("CPU to decode a record, barrier on", "ns", ours, Target::AtMostTimes(1.05))
+            .against(PLAIN, theirs),
     ]
 }

@@ -33,7 +33,6 @@ impl Samples {
 
 #[derive(Clone, Copy)]
 pub enum Target {
-    None,
     /// The baseline is at least this many times slotguard's figure.
     TimesLess(f64),
     /// slotguard's figure is at most this many times the baseline.
@@ -60,7 +59,7 @@ pub struct Figure {
 pub struct Outcome {
     pub result: String,
     pub target: String,
-    pub is_met: Option<bool>,
+    pub is_met: bool,
 }
 
 impl Figure {
@@ -104,35 +103,27 @@ impl Figure {
         let theirs = self.baseline.as_ref().map_or(f64::NAN, |(_, samples)| samples.median());
         let added = || format!("{}{}", if ours < theirs { "" } else { "+" }, self.show(ours - theirs));
         let (result, target, is_met) = match self.target {
-            Target::None if self.baseline.is_some() => (added(), String::new(), None),
-            Target::None => (String::new(), String::new(), None),
             Target::TimesLess(times) => {
                 let ratio = self.bounded(theirs) / ours;
                 let over = if theirs == NEVER { "over " } else { "" };
-                (
-                    format!("{over}{} times less", digits(ratio)),
-                    format!("{times} times less"),
-                    Some(ratio >= times),
-                )
+                (format!("{over}{} times less", digits(ratio)), format!("{times} times less"), ratio >= times)
             }
             Target::AtMostTimes(times) => (
                 format!("{} times", digits(ours / theirs)),
                 format!("at most {times} times"),
-                Some(ours <= times * theirs),
+                ours <= times * theirs,
             ),
             Target::AddsAtMost(most) => {
-                (added(), format!("at most +{}", self.show(most)), Some(ours - theirs <= most))
+                (added(), format!("at most +{}", self.show(most)), ours - theirs <= most)
             }
             Target::LosesAtMost(percent) => {
                 let (change, noise) = self.paired_change();
                 let result = format!("{change:+.1}%, noise ±{noise:.1}%");
-                (result, format!("within {percent}%, or the noise"), Some(-change <= percent.max(noise)))
+                (result, format!("within {percent}%, or the noise"), -change <= percent.max(noise))
             }
-            Target::AtMost(most) => {
-                (String::new(), format!("at most {}", self.show(most)), Some(ours <= most))
-            }
+            Target::AtMost(most) => (String::new(), format!("at most {}", self.show(most)), ours <= most),
             Target::AtLeast(least) => {
-                (String::new(), format!("at least {}", self.show(least)), Some(ours >= least))
+                (String::new(), format!("at least {}", self.show(least)), ours >= least)
             }
         };
         Outcome { result, target, is_met }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use slotguard_tests::{Consumer, Lsn};
 
 use crate::figure::{Figure, Samples, Target, millis};
-use crate::rig::{CORE, Pair, Side, consuming, pause_unevenly, time_until, turns};
+use crate::rig::{CORE, Pair, Side, consuming, pause_unevenly, time, time_until, turns};
 use crate::sized;
 
 /// The server's sync sleeps for at most 30 s.
@@ -60,6 +60,27 @@ pub fn new_slot() -> Vec<Figure> {
     ]
 }
 
+/// With fsync off, which would only make the setting up longer.
+pub fn new_slot_among_many() -> Vec<Figure> {
+    let others = sized(2000, 20);
+    let pair = Pair::new(Side::Slotguard, &[("fsync", "off"), ("max_replication_slots", "2100")]);
+    pair.create_ready_slots(others);
+    let mut samples = Samples::default();
+    for number in 0..sized(20, 2) {
+        let slot = format!("s_{number}");
+        pause_unevenly(Duration::from_millis(150), number);
+        let waited = time(|| pair.create_slot(&slot));
+        samples
+            .push(waited + time_until(limit(), || pair.copies_with(&format!("slot_name = '{slot}'")) == 1));
+    }
+    vec![Figure::new(
+        format!("Creating a slot until its copy exists, beside {others} others"),
+        "ms",
+        samples,
+        Target::AtMost(20.0),
+    )]
+}
+
 fn time_to_copy(pair: &Pair, position: Lsn) -> f64 {
     let condition = format!("confirmed_flush_lsn >= '{position}'");
     time_until(limit(), || pair.copies_with(&condition) == 1)
@@ -100,7 +121,7 @@ pub fn confirmation_under_load() -> Vec<Figure> {
     }
     vec![
         sooner("Confirmation to the copy, under load, ten a second", 10.0, now_and_then),
-        sooner("Confirmation to the copy, under load, one for every commit", 10.0, always),
+        sooner("Confirmation to the copy, under load, one for every commit", 30.0, always),
     ]
 }
 

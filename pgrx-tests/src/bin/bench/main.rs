@@ -3,6 +3,7 @@
 //! Unless a measure says otherwise, servers are as initdb leaves them: fsync on, 16 MB segments.
 
 mod barrier;
+mod consumer;
 mod figure;
 mod freshness;
 mod overhead;
@@ -10,6 +11,7 @@ mod plot;
 mod report;
 mod rig;
 mod serving;
+mod subscriber;
 mod worker;
 
 use std::path::PathBuf;
@@ -21,8 +23,9 @@ use figure::Figure;
 
 type Measure = fn() -> Vec<Figure>;
 
-const MEASURES: [(&str, Measure); 13] = [
+const MEASURES: [(&str, Measure); 16] = [
     ("ready", freshness::new_slot),
+    ("ready_among_many", freshness::new_slot_among_many),
     ("confirm_busy", freshness::confirmation_under_load),
     ("confirm_quiet", freshness::confirmation_after_quiet),
     ("slots_cpu", worker::moving_slots),
@@ -30,6 +33,8 @@ const MEASURES: [(&str, Measure); 13] = [
     ("barrier_latency", barrier::latency),
     ("barrier_record", barrier::cost_of_a_record),
     ("pgbench", overhead::pgbench),
+    ("busy_consumer", consumer::confirming_every_commit),
+    ("apply", subscriber::apply_rate),
     ("serving", serving::primary_cpu),
     ("idle", overhead::idle),
     ("scan", worker::scan),
@@ -77,7 +82,7 @@ fn main() -> ExitCode {
         fs::write(folder.join("bench.svg"), plot::draw(&figures)).expect("write the plot");
     }
 
-    let verdicts: Vec<bool> = figures.iter().filter_map(|figure| figure.outcome().is_met).collect();
+    let verdicts: Vec<bool> = figures.iter().map(|figure| figure.outcome().is_met).collect();
     println!(
         "\n{} of {} targets met, in {} s. bench.md and bench.svg are in {}.",
         verdicts.iter().filter(|&&is_met| is_met).count(),

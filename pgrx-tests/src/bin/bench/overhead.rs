@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use slotguard_tests::{Node, Subscription};
+use slotguard_tests::{Node, Process, Subscription};
 
 use crate::figure::{Figure, Samples, Target, millis};
 use crate::rig::{PLAIN, Pair, Side, cpu, standby, stat, time, time_until_sure, turns};
@@ -68,6 +68,7 @@ pub fn idle() -> Vec<Figure> {
 
     let (written, mut shares) = (pair.a.insert_lsn(), <[Samples; 2]>::default());
     let (windows, window) = (sized(5, 1), Duration::from_secs(sized(2, 1)));
+    let slept = workers.map(Process::sleeps);
     for _ in 0..windows {
         let (start, before) = (Instant::now(), workers.map(|worker| cpu(&[worker])));
         thread::sleep(window);
@@ -77,6 +78,8 @@ pub fn idle() -> Vec<Figure> {
     }
     let added = Samples(vec![(pair.a.insert_lsn() - written) as f64]);
     let [primary, standby] = shares;
+    let wakeups = workers.iter().zip(slept).map(|(worker, before)| worker.sleeps() - before).max();
+    let wakeups = Samples(vec![wakeups.unwrap_or_default() as f64]);
     vec![
         Figure::new(
             format!("WAL added in {} idle seconds", (window * windows).as_secs()),
@@ -84,6 +87,7 @@ pub fn idle() -> Vec<Figure> {
             added,
             Target::AtMost(0.0),
         ),
+        Figure::new("Wake-ups of either worker in that time", "times", wakeups, Target::AtMost(15.0)),
         Figure::new("Idle CPU of the primary's worker, of one core", "%", primary, Target::AtMost(0.2)),
         Figure::new("Idle CPU of the standby's worker, of one core", "%", standby, Target::AtMost(0.2)),
     ]

@@ -41,7 +41,7 @@ fn flush_time(path: &Path) -> f64 {
 }
 
 fn verdict(outcome: &Outcome) -> &'static str {
-    outcome.is_met.map_or("", |is_met| if is_met { "met" } else { "MISSED" })
+    if outcome.is_met { "met" } else { "MISSED" }
 }
 
 pub fn text(figure: &Figure) -> String {

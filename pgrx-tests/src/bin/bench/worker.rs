@@ -46,7 +46,7 @@ pub fn moving_slots() -> Vec<Figure> {
     }
     let [ours, theirs] = times;
     let title = format!("Standby CPU for {moves} moves of {slots} slots");
-    vec![Figure::new(title, "ms", ours, Target::TimesLess(5.0)).against(CORE, theirs)]
+    vec![Figure::new(title, "ms", ours, Target::TimesLess(20.0)).against(CORE, theirs)]
 }
 
 /// Of the primary's worker and the standby's together.
