@@ -1,8 +1,8 @@
 # PG_CONFIG=PATH picks the server. Only install and uninstall touch it: the rest run on a private copy.
 
-export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS UPGRADE RELEASE BY_MAJOR SERVER_ONLY
+export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS UPGRADE RELEASE BY_MAJOR SERVER_ONLY PG_SOURCE PRELOAD
 
-SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-debezium test-package test-cassert torture fuzz bench
+SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-debezium test-package test-postgres test-cassert torture fuzz bench
 
 .PHONY: help scenario $(SCRIPTS)
 
@@ -23,6 +23,9 @@ help:
 	@echo 'make test-patroni               a switchover and a failover under Patroni'
 	@echo 'make test-debezium              Debezium through a crash, a switchover and its snapshots'
 	@echo 'make test-package [NAME=]       a failover after each way of installing'
+	@echo 'make test-postgres [NAME=]      the TAP suites of PostgreSQL, with slotguard preloaded'
+	@echo '          [PG_SOURCE=]          from an unpacked source tree, in place of the source package'
+	@echo '          [PRELOAD=0]           without slotguard, for comparison'
 	@echo 'make test-cassert               the tests on a server built with assertions'
 	@echo 'make torture [SEED=] [ROUNDS=]  seeded rounds of faults and failovers'
 	@echo 'make fuzz                       the parsers under cargo fuzz'

@@ -60,6 +60,22 @@ jobs:
           name: slotguard-pg${{ matrix.major }}
           path: dist/
 
+  postgres:
+    name: PostgreSQL's own tests
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/set-up
+        with:
+          major: 18
+      - run: make test-postgres
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: test-postgres-logs
+          path: target/test-postgres/
+
   managers:
     name: Failover managers
     runs-on: ubuntu-24.04
