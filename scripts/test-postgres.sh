@@ -36,14 +36,18 @@ copy_tests() {
     if [[ $preload ]]; then sed -i "s/shared_preload_libraries = '/&$preload,/" "$tree"/src/test/recovery/t/*.pl; fi
 }
 
-# Some scripts run the regression tests, whose driver and libraries an installation keeps elsewhere or lacks.
-add_regress() {
-    local name driver
+# Adds what some scripts need and the copy lacks: the server's headers, and the regression tests' driver and libraries.
+complete_server() {
+    local name driver headers
+    headers=$("$pg_config" --includedir-server)
+    mkdir -p "$scratch/server$headers" "$("$staged" --includedir)"
+    cp -R "$headers/." "$scratch/server$headers"
+    cp "$("$pg_config" --includedir)/pg_config.h" "$("$staged" --includedir)"
     driver=$(realpath -ms "$("$pg_config" --pgxs)/../../test/regress/pg_regress")
     [[ -x $driver ]] || die "missing: $driver"
     pg_regress=$scratch/server$driver
     install -D "$driver" "$pg_regress"
-    cc -shared -fPIC -w -D_GNU_SOURCE -I"$("$pg_config" --includedir-server)" -I"$("$pg_config" --includedir)" \
+    cc -shared -fPIC -w -D_GNU_SOURCE -I"$headers" -I"$("$pg_config" --includedir)" \
         -idirafter "$root/scripts/include" -o "$regress/regress.so" "$regress/regress.c"
     for name in autoinc refint; do cp "$("$staged" --pkglibdir)/$name.so" "$regress"; done
 }
@@ -76,17 +80,25 @@ stop_servers() {
     done < <(find "$1" -name postmaster.pid)
 }
 
-is_listed() { [[ $preload ]] && grep -q "^$major $1 " "$differences"; }
+# Prints how a script is listed to fail, if it is.
+listed_failure() { if [[ $preload ]]; then sed -n "s|^$major  *$1  *||p" "$differences"; fi; }
+
+# fails_as_listed NAME: the counts are compared too, or the listed failure would hide a second one.
+fails_as_listed() {
+    local ran failed text
+    read -r ran failed text <<<"$(listed_failure "$1")"
+    grep -qF "Tests: $ran Failed: $failed)" "$runs/$1/prove.log" && grep -qF -- "$text" "$runs/$1"/tmp_check/log/regress_log_*
+}
 
 # judge NAME: prints passed, skipped, differs, or else what is wrong.
 judge() {
     local out=$runs/$1
     if grep -rqsE 'terminated by signal (4|6|7|11):|TRAP: |panicked at' "$out/tmp_check/log"; then
         echo "FAILED: a process crashed"
+    elif [[ $(listed_failure "$1") ]]; then
+        if fails_as_listed "$1"; then echo differs; else echo "FAILED: it is listed as a difference, and did not fail in that way"; fi
     elif [[ $(<"$out/status") != 0 ]]; then
-        if is_listed "$1"; then echo differs; else echo FAILED; fi
-    elif is_listed "$1"; then
-        echo "FAILED: it is listed as a difference, and did not fail"
+        echo FAILED
     elif grep -q '^Result: NOTESTS' "$out/prove.log"; then
         echo skipped
     else
@@ -102,7 +114,7 @@ run_and_judge() {
     printf '%-50s %4d s  %s\n' "$1" $((SECONDS - started)) "$verdict" | tee -a "$scratch/verdicts"
     if [[ $verdict != passed ]]; then
         mkdir -p "$kept_logs/$1"
-        cp -R "$out/prove.log" "$out/tmp_check/log/." "$kept_logs/$1"
+        find "$out/prove.log" "$out/tmp_check/log" -type f -exec cp -t "$kept_logs/$1" {} +
     fi
     rm -rf "$out"
 }
@@ -138,7 +150,7 @@ done
 
 staged=$("$root/scripts/stage.sh" --release --features '' "$pg_config" "$scratch/server")
 bindir=$(dirname "$staged")
-add_regress
+complete_server
 echo "shared_preload_libraries = '$preload'" >"$scratch/preload.conf"
 mkdir "$runs"
 as_user=()
