@@ -146,3 +146,14 @@ pub fn listen(signal: &Signal) {
 pub fn check_for_interrupts() {
     pgrx::check_for_interrupts!();
 }
+
+/// For work in a walsender that has looked for new WAL, and does not listen for it yet. WAL that comes meanwhile wakes
+/// nobody, so the walsender's next sleep is then cut short.
+pub fn without_missing_wal(work: impl FnOnce()) {
+    let end = crate::wal::end();
+    work();
+    if crate::wal::end() != end {
+        // SAFETY: every process that runs this library's hooks has a latch.
+        unsafe { pg_sys::SetLatch(pg_sys::MyLatch) };
+    }
+}

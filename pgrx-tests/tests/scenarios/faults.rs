@@ -112,6 +112,24 @@ fn new_slot(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
     Scene { a, b, sink: Sink::new("s") }
 }
 
+fn confirmation(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
+    let ((a, b), mut sink) = (guarded_pair(cluster), Sink::new("s"));
+    a.write(1..=5);
+    sink.read_all(&a).unwrap();
+    b.wait_confirmed("s", sink.position());
+    sync(&b, &a);
+    let mut writer = a.connect();
+    arm(&a, &b);
+    let position = sink.position();
+    // The crash may come first, if the walsender was not quite past it.
+    let _ = writer.try_sql("insert into t values (6)");
+    wait_until("the row is confirmed", || {
+        sink.read_for(&a, std::time::Duration::from_millis(5)).unwrap();
+        sink.position() > position || a.log().contains("terminating any other")
+    });
+    Scene { a, b, sink }
+}
+
 fn moved_slot(cluster: &Cluster, arm: &dyn Fn(&Node, &Node)) -> Scene {
     let ((a, b), mut sink) = (guarded_pair(cluster), Sink::new("s"));
     let (first, _stopped) = (a.slot("s"), a.worker().pause_when_idle());
@@ -234,6 +252,7 @@ macro_rules! cases {
 cases! {
     writing_a_slots_tag: "tag_write", A, new_slot, Some("error");
     renaming_a_slots_tag: "tag_rename", A, new_slot, Some("error");
+    after_a_confirmation: "confirmation_told", A, confirmation;
     after_the_scan: "recorder_scanned", A, moved_slot;
     creating_the_pin: "pin_create", A, new_slot, Some("no_pin");
     lowering_the_pin: "pin_lower", A, new_slot;

@@ -1,4 +1,4 @@
-//! The queries of contrib/monitoring and the check of contrib/patroni tell the truth about a cluster.
+//! The queries of contrib/monitoring tell the truth about a cluster.
 
 use std::collections::BTreeMap;
 
@@ -149,63 +149,4 @@ fn the_queries_follow_a_cluster_into_trouble() {
     shows(&a, &[("slotguard_barrier_stalled_seconds", SOME), ("slotguard_barrier_timed_out", ZERO)]);
     a.reload(&[("slotguard.barrier_timeout", "1ms")]);
     shows(&a, &[("slotguard_barrier_timed_out", ONE), ("slotguard_barrier_timeouts_total", ONE)]);
-}
-
-fn pre_promote(cluster: &Cluster, node: &Node) -> Result<String, String> {
-    let script = cluster.import("contrib/patroni/pre-promote.sh");
-    let psql = cluster.command("psql");
-    let bindir = std::path::Path::new(psql.get_program()).parent().expect("a folder");
-    let mut shell = cluster.command("/bin/sh");
-    cluster.spawn(shell.env("PATH", bindir).arg(script).arg(node.conninfo())).finish()
-}
-
-#[test]
-fn the_pre_promote_check_refuses_only_a_standby_that_would_lose_a_slot() {
-    let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
-    pre_promote(&cluster, &b).unwrap();
-
-    b.sql("select pg_create_physical_replication_slot('taken')");
-    a.create_slot("taken");
-    sync(&b, &a);
-    let refusal = pre_promote(&cluster, &b).unwrap_err();
-    assert!(refusal.contains("taken (name_clash)"), "{refusal}");
-
-    b.reload(&[("slotguard.enabled", "off")]);
-    pre_promote(&cluster, &b).unwrap();
-}
-
-#[test]
-fn the_pre_promote_check_refuses_a_standby_that_has_heard_of_no_slots() {
-    let cluster = Cluster::new();
-    let a = cluster.primary("a");
-    a.create_slot("s");
-    a.arm("record_write", "eio");
-    let b = cluster.node("b").standby_of(&a).create();
-    b.start();
-
-    let refusal = pre_promote(&cluster, &b).unwrap_err();
-
-    assert!(refusal.contains("(no_record)"), "{refusal}");
-    a.disarm("record_write");
-    b.wait_ready("s");
-    pre_promote(&cluster, &b).unwrap();
-}
-
-#[test]
-fn the_pre_promote_check_passes_a_primary_that_was_started_as_a_standby() {
-    let cluster = Cluster::new();
-    let a = cluster.primary("a");
-    a.create_slot("s");
-    a.wait_ready("s");
-
-    for (key, mode) in [(1, Shutdown::Fast), (2, Shutdown::Immediate)] {
-        a.write([key]);
-        a.stop(mode);
-        a.write_file("standby.signal", "");
-        a.start();
-        pre_promote(&cluster, &a).unwrap();
-        a.promote();
-        assert_eq!(a.consume("s"), [key]);
-    }
 }

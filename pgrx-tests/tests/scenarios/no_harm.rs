@@ -1,6 +1,7 @@
 //! slotguard keeps no more from VACUUM than its slots need, and leaves pg_wal as the server expects it.
 
 use std::fs;
+use std::time::Duration;
 
 use slotguard_tests::{Cluster, wait_until};
 
@@ -72,4 +73,23 @@ fn a_backfill_that_cannot_finish_leaves_no_gap_in_pg_wal() {
     archive.fill(&a);
     wait_until("the standby has heard of the drop", || b.status("s").is_none());
     assert_no_gap();
+}
+
+/// With nothing else going on, the walsender would sleep for 10 s.
+#[test]
+fn a_commit_that_comes_while_the_worker_is_told_of_a_confirmation_wakes_the_walsender() {
+    let cluster = Cluster::new();
+    let a = cluster.node("a").set("autovacuum", "off").set("wal_sender_timeout", "0").start();
+    a.create_slot("s");
+    let mut consumer = a.consumer("s").start();
+    consumer.read_all();
+    let _hung = a.worker().pause_when_idle();
+    a.arm("confirmation_told", "pause");
+    consumer.confirm(consumer.position());
+    a.wait_hit("confirmation_told");
+
+    a.write([1]);
+    a.disarm("confirmation_told");
+
+    assert!(consumer.try_read(Duration::from_secs(8), |consumer| consumer.keys() == [1]).unwrap());
 }

@@ -141,9 +141,11 @@ fn attend(needs_news: bool) {
             Cause::SwitchedOff.raise(stream.name);
         }
         stream.sent = stream.sent.max(client::sent());
-        while let Some(news) = stream.claim.poll(stream.sent) {
-            stream.take_in(news);
-        }
+        wait::without_missing_wal(|| {
+            while let Some(news) = stream.claim.poll(stream.sent) {
+                stream.take_in(news);
+            }
+        });
         check();
     }
     let due = stream.claim.due_at();

@@ -10,7 +10,7 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
-use slotguard_pg::{server, slots};
+use slotguard_pg::{server, slots, wait};
 
 use super::barrier::{self, Wait, Waiter};
 use super::stream::{self, STREAM, Stream};
@@ -42,7 +42,11 @@ pub fn on_turn() {
             claimed::on_turn(positions::probation());
             if let Some(confirmed) = slots::my_confirmed().filter(|&confirmed| confirmed != told) {
                 STREAM.set(Stream::Logical(confirmed));
-                ask::nudge(NODE);
+                // The worker may run at once, and flush its record.
+                wait::without_missing_wal(|| {
+                    ask::nudge(NODE);
+                    let _ = NODE.failpoint("confirmation_told");
+                });
             }
         }
         Stream::Connecting | Stream::None => {}
