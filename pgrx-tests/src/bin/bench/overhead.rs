@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use slotguard_tests::{Node, Process, Subscription};
+use slotguard_tests::{Node, Process, Shutdown, Subscription};
 
 use crate::figure::{Figure, Samples, Target, millis};
 use crate::rig::{PLAIN, Pair, Side, cpu, standby, stat, time, time_until_sure, turns};
@@ -59,12 +59,12 @@ pub fn pgbench() -> Vec<Figure> {
 
 /// With a subscriber connected.
 pub fn idle() -> Vec<Figure> {
-    let pair = Pair::new(Side::Slotguard, &[]);
+    let pair = Pair::new(Side::Slotguard, &[("autovacuum", "off")]);
     subscribe(&pair, &subscriber(&pair)).catch_up(&pair.a);
     pair.b.wait_ready("s");
     let workers = [pair.a.worker(), pair.b.worker()];
-    // Within 30 s of the last write the server has logged its running transactions, which moves the slot.
-    thread::sleep(Duration::from_secs(sized(32, 0)));
+    // After the last write the server logs its running transactions, at most twice and 15 to 25 s apart. That moves the slot.
+    thread::sleep(Duration::from_secs(sized(55, 0)));
 
     let (written, mut shares) = (pair.a.insert_lsn(), <[Samples; 2]>::default());
     let (windows, window) = (sized(5, 1), Duration::from_secs(sized(2, 1)));
@@ -98,7 +98,11 @@ pub fn promotion() -> Vec<Figure> {
     const SLOTS: usize = 10;
     let pairs = Pair::both(Side::Plain, &[("max_replication_slots", "30")]);
     for pair in &pairs {
-        pair.b.kill();
+        // Each heir is promoted beside the running primary, which would wait for it as for a dead member.
+        if pair.side == Side::Slotguard {
+            pair.set_barrier("");
+        }
+        pair.b.stop(Shutdown::Fast);
         (1..=SLOTS).for_each(|number| pair.create_slot(&format!("s{number}")));
     }
     let mut times = <[Samples; 2]>::default();
