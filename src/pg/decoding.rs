@@ -96,9 +96,9 @@ impl<'a> Decoding<'a> {
 
     /// Has `watcher` called now and then while a transaction is decoded, be it that nothing is sent. Once for a context.
     pub fn on_progress(self, watcher: fn()) {
-        type Update = pg_sys::LogicalOutputPluginWriterUpdateProgress;
+        type WatcherAndOriginal = (fn(), pg_sys::LogicalOutputPluginWriterUpdateProgress);
         thread_local! {
-            static PROGRESS: Cell<Option<(fn(), Update)>> = const { Cell::new(None) };
+            static PROGRESS: Cell<Option<WatcherAndOriginal>> = const { Cell::new(None) };
         }
         unsafe extern "C-unwind" fn update(
             context: *mut pg_sys::LogicalDecodingContext,
