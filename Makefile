@@ -1,6 +1,6 @@
 # PG_CONFIG=PATH picks the server. Only install and uninstall touch it: the rest run on a private copy.
 
-export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS UPGRADE RELEASE BY_MAJOR SERVER_ONLY PG_SOURCE PRELOAD
+export PG_CONFIG DESTDIR BUILD_WITH OLD_PG_CONFIG NAME SEED ROUNDS WITHOUT UPGRADE RELEASE BY_MAJOR SERVER_ONLY PG_SOURCE PRELOAD
 
 SCRIPTS := install uninstall package demo quick test lint test-monitoring test-patroni test-managers test-debezium test-package test-postgres test-cassert torture fuzz bench
 
@@ -29,6 +29,8 @@ help:
 	@echo '          [PRELOAD=0]           without slotguard, for comparison'
 	@echo 'make test-cassert               the tests on a server built with assertions'
 	@echo 'make torture [SEED=] [ROUNDS=]  seeded rounds of faults and failovers'
+	@echo '          [UPGRADE=1]           some clusters begin on 0.1.0'
+	@echo '          [WITHOUT=each]        with a safeguard taken out, until the oracle objects'
 	@echo 'make fuzz                       the parsers under cargo fuzz'
 	@echo 'make bench                      slotguard against the slot sync of PostgreSQL 18'
 	@echo 'Each takes PG_CONFIG=PATH.'

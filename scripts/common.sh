@@ -8,6 +8,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source_tree=$root library_name=slotguard
 target_dir=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 export CARGO_TARGET_DIR=$target_dir
+# Release 0.1.0.
+# shellcheck disable=SC2034
+oldest_release=fcd7d5f
 
 say() { printf 'slotguard: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }

@@ -12,9 +12,6 @@
 # shellcheck source=scripts/programs.sh
 . "$(dirname "$0")/programs.sh"
 
-# Release 0.1.0.
-oldest_release=fcd7d5f
-
 # Prints a filter for each module of scenarios that depends on the major. Such a module has a scenario
 # for some majors only, or asks for the major, or says so in its opening comment.
 modules_by_major() {

@@ -1,12 +1,16 @@
 #!/usr/bin/env bash
 # Runs seeded rounds of faults and failovers on a private copy of the server.
-# SEED, ROUNDS, MINUTES and JOBS are described in docs/testing.md.
+# SEED, ROUNDS, MINUTES, JOBS, UPGRADE and WITHOUT are described in docs/testing.md.
 
 # shellcheck source=scripts/prerequisites.sh
 . "$(dirname "$0")/prerequisites.sh"
 
 need_server
 make_scratch
+if [[ ${UPGRADE:-0} != 0 ]]; then
+    OLD_RELEASE_PG_CONFIG=$("$root/scripts/stage.sh" --commit "$oldest_release" "$pg_config" "$scratch/release")
+    export OLD_RELEASE_PG_CONFIG
+fi
 staged=$("$root/scripts/stage.sh" ${BUILD_WITH:+--build-with "$BUILD_WITH"} "$pg_config" "$scratch")
 cd "$root"
 PG_CONFIG=$staged cargo run --quiet --locked -p slotguard-tests --bin torture

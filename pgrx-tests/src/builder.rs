@@ -117,11 +117,11 @@ impl<'a> NodeBuilder<'a> {
                 self.cluster.spawn(copy.arg("-Rp").arg(&*TEMPLATE).arg(node.data())).succeed();
             }
             Source::Initdb(options) => initdb(node.data(), options),
-            Source::Backup(source) => self.back_up(source, &node),
+            Source::Backup(source) => back_up(source, &node),
             Source::Standby(upstream) => {
                 // First, so that the upstream keeps the WAL from the backup's start on.
                 let following = node.prepare_to_follow(upstream, self.physical_slot);
-                self.back_up(upstream, &node);
+                back_up(upstream, &node);
                 node.become_standby(&following);
             }
         }
@@ -163,14 +163,23 @@ impl<'a> NodeBuilder<'a> {
     fn is_new_system(&self) -> bool {
         matches!(self.source, Source::Template | Source::Initdb(_))
     }
+}
 
+impl Node {
+    /// Gives this stopped node a base backup in place of its data.
     #[track_caller]
-    fn back_up(&self, source: &Node, node: &Node) {
-        let mut backup = self.cluster.command("pg_basebackup");
-        backup.args(["--checkpoint=fast", "--no-sync", "--no-manifest"]);
-        backup.arg("--dbname").arg(source.conninfo()).arg("--pgdata").arg(node.data());
-        self.cluster.spawn(&mut backup).succeed();
+    pub fn replace_with_backup(&self, source: &Node) {
+        std::fs::remove_dir_all(self.data()).expect("remove the data folder");
+        back_up(source, self);
     }
+}
+
+#[track_caller]
+fn back_up(source: &Node, node: &Node) {
+    let mut backup = SANDBOX.command("pg_basebackup");
+    backup.args(["--checkpoint=fast", "--no-sync", "--no-manifest"]);
+    backup.arg("--dbname").arg(source.conninfo()).arg("--pgdata").arg(node.data());
+    Program::spawn(&mut backup, node.data().parent().expect("the cluster's folder")).succeed();
 }
 
 #[track_caller]

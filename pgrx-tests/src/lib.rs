@@ -42,7 +42,7 @@ pub use process::{Paused, Process, Program, Signal};
 pub use rows::{FromSql, Row};
 pub use sink::{Sink, Verdict};
 pub use subscriber::Subscription;
-pub use wait::{PATIENCE, holds_for, wait_for, wait_until, wait_within};
+pub use wait::{PATIENCE, holds_for, poll, wait_for, wait_until, wait_within};
 
 /// Locks through poisoning: cleaning up after a failed scenario needs the data most.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,9 +1,10 @@
 //! Writing a copy: the order of the steps, so that a crash between any two leaves nothing that misleads.
 
-use slotguard_model::Xid;
 use slotguard_model::copy::LocalSlot;
+use slotguard_model::record::Entry;
 use slotguard_model::slot::{Slot, SlotState};
 use slotguard_model::tag::Tag;
+use slotguard_model::{Lsn, Xid};
 
 use crate::tags;
 use crate::world::{Fault, World};
@@ -14,6 +15,12 @@ pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
         .tagged
         .id()
         .is_some_and(|id| world.per_slot()[local.slot.index].in_history.matches((local.slot.name(), id)))
+}
+
+/// Where the history that a copy may have been saved in parts from this one. `by_timelines` is what they say of that.
+pub fn history_end(entry: &Entry, by_timelines: Lsn) -> Lsn {
+    // Only the record knows of a failover that has begun no timeline, or that the saved state is already beyond.
+    entry.fork.map_or(by_timelines, |fork| fork.lsn.min(by_timelines))
 }
 
 /// What a slot is to become.

@@ -100,21 +100,21 @@ pub fn free_until(world: &dyn World, local: &LocalSlot) -> Lsn {
 /// and the tag must say that the slot is this node's.
 ///
 /// `is_consumer`: it is not somebody who only peeks. It gets nothing more until `gate::recorded` says that the
-/// standbys have been told to forget the fork.
-pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) {
-    let written = tags::update(world, slot, |tag| {
-        tags::adopt(world, tag, slot);
+/// standbys have been told to forget the fork. After an error it must wait, and call again: they would not be told.
+pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) -> Result<(), Fault> {
+    let written = tags::adopt(world, slot, |tag| {
         tag.unconfirmed = tag.fork.take_if(|_| is_consumer).or(tag.unconfirmed).filter(|_| world.enabled());
     });
+    if is_consumer && world.enabled() {
+        return written;
+    }
     warn_if_failed(world, written);
+    Ok(())
 }
 
 /// From now on any position is admitted.
 pub fn forget_fork(world: &dyn World, slot: &Slot) -> Result<(), Fault> {
-    tags::update(world, slot, |tag| {
-        tags::adopt(world, tag, slot);
-        (tag.fork, tag.unconfirmed) = (None, None);
-    })
+    tags::adopt(world, slot, |tag| (tag.fork, tag.unconfirmed) = (None, None))
 }
 
 /// An SQL function has moved the slot, to a position that was admitted or that it has decoded up to.
@@ -189,8 +189,10 @@ impl Probation {
         let is_tested = tested_fork(world, &slots::with_tag(world, *slot)).is_some();
         let outcome = match is_admitted(world, slot, self.fork, self.role, Claim::Confirmation, position) {
             Ok(is_admitted) if is_admitted || reads_on || !is_tested => {
-                warn_if_failed(world, forget_fork(world, slot));
-                return Ok(Verdict::Passed(None));
+                // While the tag has the fork, what the client is sent must go on being remembered.
+                self.confirmed = position;
+                let forgotten = forget_fork(world, slot).inspect_err(|fault| world.report(fault));
+                return Ok(forgotten.map_or(Verdict::Undecided, |()| Verdict::Passed(None)));
             }
             Ok(_) if was_sent => Ok(Verdict::Undecided),
             Ok(_) => {

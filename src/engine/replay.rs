@@ -1,5 +1,5 @@
-//! What runs in the startup process. An error there stops the server, so nothing here allocates or can fail, and
-//! each wait has a bound.
+//! What runs in the startup process. An error there stops the server, so nothing here raises one, the replay of a
+//! record does not allocate, and each wait has a bound.
 //!
 //! Its part of the safety argument: the anchor's horizon follows each record at once, in replay itself. So
 //! wherever redo ends, and however far behind the worker is, the anchor holds the catalog for every recorded slot
@@ -114,12 +114,17 @@ fn move_horizon(world: &dyn World, horizon: Xid) {
 /// may depend on it but speed.
 pub fn on_end(world: &dyn World) {
     let replay = &world.shared().replay;
+    pin::note_unread(world, replay.first.get());
     if !replay.is_archive_recovery.get() {
-        return pin::note_unread(world, replay.first.get());
+        return;
     }
     // Without an anchor, the takeover would have to search the WAL before it let any consumer in.
     if world.enabled() && !anchor::find(world).is_some_and(|anchor| anchor.state.is_valid()) {
         wait_for_follower(world, || !ask::is_running(world));
+    }
+    let end = world.end_of_wal();
+    if world.slots().iter().any(|slot| slot.state.is_usable() && slot.state.confirmed > end) {
+        anchor::note_slot_ahead(world).unwrap_or_else(|fault| world.report(&fault));
     }
     world.recompute_for_every_session();
     replay.has_ended.set(true);

@@ -166,12 +166,12 @@ impl Served {
         if served.recorded.get() > self.confirmed && !world.skips("overtaken") {
             return Err(Unserved::Overtaken);
         }
-        // Once this node is the primary, the takeover removes the mark.
-        if served.id(&self.slot.state).is_none() && world.in_recovery() {
-            Err(Unserved::NotFollowed)
-        } else {
-            Ok(())
-        }
+        // Once this node is the primary, the takeover removes the mark, and may find the slot beyond repair.
+        let is_kept = match world.in_recovery() {
+            true => served.id(&self.slot.state).is_some() || !world.in_recovery(),
+            false => world.reread_slot(&self.slot).is_some_and(|slot| slot.state.is_valid()),
+        };
+        if is_kept { Ok(()) } else { Err(Unserved::NotFollowed) }
     }
 
     /// Whether the primary may still undo a confirmation. The caller must then keep the copy's restart_lsn and

@@ -55,11 +55,19 @@ pub fn mark_recorded(world: &dyn World, tag: &mut Tag, slot: &Slot) {
     }
 }
 
-/// [`mark_recorded`], for a tag that may have come through a promotion. One that no record names stays as it is.
-pub fn adopt(world: &dyn World, tag: &mut Tag, slot: &Slot) {
-    if tag.is_recorded() {
-        mark_recorded(world, tag, slot);
+/// [`update`], for a tag that may have come through a promotion. It is [`mark_recorded`] first, unless no record names it.
+pub fn adopt(world: &dyn World, slot: &Slot, edit: impl FnOnce(&mut Tag)) -> Result<(), Fault> {
+    // A copy is saved lazily, and so may be on disk in a state whose catalog is gone. Replay and the takeover make up
+    // for that only while its tag says that it is a copy.
+    if !read(world, &slot.name()).tag().is_some_and(|tag| tag.is_recorded_on(world.timeline())) {
+        world.save_slot(slot)?;
     }
+    update(world, slot, |tag| {
+        if tag.is_recorded() {
+            mark_recorded(world, tag, slot);
+        }
+        edit(tag);
+    })
 }
 
 /// Changes the slot's tag, or a new one with a new identity if it has none. Does nothing if the slot

@@ -158,7 +158,12 @@ impl ReplayedSlots {
 
     /// Whether a slot that is not here is known not to be guarded.
     pub fn is_complete(&self) -> bool {
-        self.whole_at.is_some() && self.unreadable.is_none()
+        self.whole_at.is_some() && self.has_read_all()
+    }
+
+    /// Whether each record could be read, since the whole set or since reading began.
+    pub fn has_read_all(&self) -> bool {
+        self.unreadable.is_none()
     }
 
     pub fn is_switched_off(&self) -> bool {

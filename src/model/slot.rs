@@ -20,6 +20,11 @@ pub const HELD_PLUGIN: Name = Name::truncated(b"slotguard_held");
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SlotId(pub u64);
 
+impl SlotId {
+    /// What is logged for any slot whose tag could not be written.
+    pub const UNKNOWN: SlotId = SlotId(0);
+}
+
 /// Why a server gave up on a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Invalidation {

@@ -17,6 +17,8 @@ pub struct Mapping<'a> {
     pub file_name: String,
     /// Slots that restart at or before this need the file.
     pub lsn: Lsn,
+    /// The catalog's new file.
+    pub rewritten: RelationFile,
     pub offset: u64,
     pub bytes: &'a [u8],
 }

@@ -148,7 +148,10 @@ impl<'a> WalRecord<'a> {
         // LOGICAL_REWRITE_FORMAT of access/rewriteheap.h.
         let file_name =
             format!("map-{database:x}-{relation:x}-{high:X}_{low:X}-{mapped_xid:x}-{:x}", self.xid.0);
-        Some(Mapping { file_name, lsn: Lsn(start), offset: offset as u64, bytes })
+        // A LogicalRewriteMappingData begins with the old file and the new, each a tablespace, a database and a number.
+        let word = |index: usize| bytes.as_chunks().0.get(index).copied().map(u32::from_ne_bytes);
+        let rewritten = RelationFile { database: word(4)?, number: word(5)? };
+        Some(Mapping { file_name, lsn: Lsn(start), rewritten, offset: offset as u64, bytes })
     }
 
     pub fn two_phase(&self) -> Option<TwoPhase> {

@@ -8,6 +8,7 @@
 //! | `exit` | the process ends with a FATAL error, once |
 //! | `error` | a server error is raised |
 //! | `enospc`, `eio` | the step fails as on a full or broken disk |
+//! | `slow` | the step takes 10 ms longer |
 //! | `pause` | the process waits until the file is gone |
 //! | `skip` | the step is left out, where the point is a [`skips`] |
 //!
@@ -39,6 +40,10 @@ pub fn pass(name: &str) -> Result<(), Fault> {
         "error" => Message::new(format!("failpoint {name}")).error(),
         "enospc" => io(libc::ENOSPC),
         "eio" => io(libc::EIO),
+        "slow" => {
+            std::thread::sleep(std::time::Duration::from_millis(10));
+            Ok(())
+        }
         "pause" => {
             while path.exists() && !process::shutdown_requested() {
                 std::thread::sleep(std::time::Duration::from_millis(1));

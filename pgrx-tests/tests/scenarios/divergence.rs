@@ -1,9 +1,11 @@
 //! A consumer that has read beyond the fork is refused, and no other is.
 
+use std::time::Duration;
+
 use slotguard_tests::{Cluster, Confirm, Link, Lsn, Node, Notice, Shutdown, wait_for, wait_until};
 
 use crate::barrier_fixtures::*;
-use crate::fixtures::{pair_without_barrier, sync};
+use crate::fixtures::{guarded_pair, pair_without_barrier, sync};
 use crate::held_fixtures::assert_held;
 
 /// The consumer reads `key`, which the standby never gets, and the standby is promoted. Returns the
@@ -171,6 +173,30 @@ fn the_refusal_outlasts_a_second_failover_that_follows_at_once() {
 
     write_past(&c, 1, ahead);
     assert_refused(&c, ahead, first_fork, (1, 2));
+}
+
+#[test]
+fn a_full_disk_as_a_consumer_passes_the_fork_costs_it_no_later_failover() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    let c = cluster.standby("c", &a);
+    c.wait_ready("s");
+    b.arm("tag_write", "enospc");
+    c.catch_up(&a);
+    b.take_over_from(&a);
+    c.follow(&b);
+    let mut consumer = b.consumer("s").confirming(Confirm::Commits).start();
+    b.write([1]);
+    consumer.read_for(Duration::from_millis(500));
+
+    b.disarm("tag_write");
+    consumer.read_through(1);
+    let position = consumer.position();
+    sync(&c, &b);
+    c.take_over_from(&b);
+
+    c.write([2]);
+    assert_eq!(read_from(&c, position).0, [2]);
 }
 
 #[test]

@@ -69,6 +69,27 @@ fn a_stale_slot_whose_catalog_was_pruned_is_invalidated() {
     is_invalidated_after("vacuum pg_class, pg_attribute");
 }
 
+/// On 15 the pruning does not say that it is a catalog's, and neither does the file's number any more.
+#[test]
+fn a_slot_is_invalidated_if_a_catalog_was_pruned_that_had_been_rewritten_under_the_pin() {
+    let cluster = Cluster::new();
+    let a = cluster.node("a").set("autovacuum", "off").start();
+    a.publish();
+    let b = cluster.standby("b", &a);
+    a.create_slot("s");
+    a.sql("drop publication p");
+    a.sql("vacuum full pg_publication_rel");
+    b.wait_ready("s");
+    a.configure(&[("shared_preload_libraries", "")]);
+    a.restart();
+    a.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    a.sql("vacuum pg_publication_rel");
+
+    b.take_over_from(&a);
+
+    b.wait_reason("s", "invalidated");
+}
+
 #[test]
 fn a_stale_slot_whose_catalog_was_rewritten_is_invalidated() {
     is_invalidated_after("vacuum full pg_class, pg_attribute");

@@ -5,10 +5,11 @@ use std::fs::{self, File};
 
 use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
+use crate::divergence::write_past;
 use crate::fixtures::{guarded_pair, sync, wait_copy_current};
 use crate::held_fixtures::consume_once_admitted;
 use crate::lease_fixtures::SHORT_WINDOW;
-use crate::wal_files::{Archive, write_segments};
+use crate::wal_files::{Archive, move_on, write_segments};
 
 /// The restore's history has the timelines 1, 2 and 3, with 3 forking off before 2 does.
 #[test]
@@ -78,6 +79,64 @@ fn a_lone_primary_is_promoted_again_after_a_crash_amid_the_takeover() {
     a.promote();
 
     assert_delivers_the_rest(&a);
+}
+
+/// Replay at the second start would invalidate the copy as it was last saved, and no longer knows it for a copy.
+#[test]
+#[cfg_attr(not(feature = "since-16"), ignore = "needs replay to invalidate slots")]
+fn a_promoted_node_is_promoted_again_after_a_crash_just_as_its_consumer_has_passed_the_fork() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    let _no_checkpoint = b.backend("checkpointer").pause_when_idle();
+    a.churn_catalog();
+    move_on(&a, "s");
+    sync(&b, &a);
+    a.churn_catalog();
+    b.arm("record_write", "pause");
+    b.take_over_from(&a);
+    b.wait_hit("record_write");
+    b.write([1]);
+    let consumer = b.consumer("s").start();
+    b.wait_for_log("waits for its worker to record slot");
+    b.kill();
+    drop(consumer);
+
+    b.disarm("record_write");
+    start_as_standby(&b);
+    b.promote();
+
+    b.accept_failover();
+    assert_eq!(consume_once_admitted(&b, "s"), [1]);
+}
+
+/// After the crash the WAL reaches beyond the copy's position, as it would if a consumer had moved the slot there.
+#[test]
+fn a_copy_that_a_recovery_target_has_left_ahead_skips_nothing_after_a_crash() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    b.reload(&[("wal_keep_size", "256MB")]);
+    b.restartpoint(&a);
+    let control = fs::read(b.data().join("global/pg_control")).unwrap();
+    a.sql("select pg_create_restore_point('early'); select pg_logical_emit_message(false, '', repeat('x', 20000))");
+    let ahead = a.advance_slot("s");
+    wait_copy_current(&b, &a, "s");
+    b.restartpoint(&a);
+    // As after a crash in that restartpoint, which saves the slots first and pg_control last.
+    b.kill();
+    b.write_file("global/pg_control", control);
+    a.kill();
+
+    b.configure(&[("recovery_target_name", "early"), ("recovery_target_action", "promote")]);
+    b.arm("takeover_begin", "pause");
+    b.start();
+    b.wait_hit("takeover_begin");
+    write_past(&b, 1, ahead);
+    b.kill();
+    b.disarm("takeover_begin");
+    b.start();
+
+    b.accept_failover();
+    assert_eq!(consume_once_admitted(&b, "s"), b.keys());
 }
 
 /// Runs `postgres --single` on a node that is down, and inserts each key there.

@@ -130,9 +130,7 @@ impl Review<'_> {
             None => return Err(Reason::DatabaseMissing { database: entry.state.database }),
         };
         let is_in_history = copy.is_some_and(|copy| copies::is_in_history(world, copy));
-        // Only the record knows of a failover that has begun no timeline.
-        let fork = entry.fork.map_or(Lsn::MAX, |fork| fork.lsn);
-        let history_end = if is_in_history { Lsn::MAX } else { self.history_end.min(fork) };
+        let history_end = if is_in_history { Lsn::MAX } else { copies::history_end(entry, self.history_end) };
         let state = copy::wanted(entry, copy.filter(|_| !world.skips("copy_ahead")), history_end);
         if state.is_valid() {
             self.check_position(entry)
@@ -148,7 +146,11 @@ impl Review<'_> {
         }
         // A stream's own restart point stays through a promotion.
         let served = copy.filter(|copy| world.per_slot()[copy.slot.index].served.is_streaming(&copy.slot));
-        let kept = served.filter(|copy| copy.state().is_usable() && copy.state().same_two_phase(&state));
+        let kept = served.filter(|copy| {
+            copy.tagged.id() == Some(entry.id)
+                && copy.state().is_usable()
+                && copy.state().same_two_phase(&state)
+        });
         let state = kept.map_or(state, |copy| SlotState { restart: copy.state().restart, ..state });
         state.invalidated.map_or(Ok(state), |cause| Err(Reason::Invalidated { cause }))
     }

@@ -337,12 +337,7 @@ impl Recorder {
                 continue;
             }
             any = true;
-            // The copy on disk may be in a state whose catalog is gone. Only the anchor's records make up for that.
-            let adopted = world.save_slot(&local.slot).and_then(|()| {
-                // Another process may have written it since, and the slot have been dropped and made again.
-                tags::update(world, &local.slot, |tag| tags::adopt(world, tag, &local.slot))
-            });
-            if let Err(fault) = adopted {
+            if let Err(fault) = tags::adopt(world, &local.slot, |_| {}) {
                 world.report(&fault);
                 self.faults.insert(local.slot.name(), fault);
             }
@@ -569,7 +564,7 @@ fn is_polled(world: &dyn World, local: &LocalSlot) -> bool {
 pub fn entry(world: &dyn World, local: &LocalSlot, plugin_by_role: bool) -> Entry {
     let (tag, state) = (local.tag(), *local.state());
     Entry {
-        id: local.tagged.id().unwrap_or(SlotId(0)),
+        id: local.tagged.id().unwrap_or(SlotId::UNKNOWN),
         state: tag.and_then(|tag| tag.highest).map_or(state, |highest| highest.lift(state)),
         marked: tag.is_some_and(|tag| tag.mark == Mark::Guarded),
         fork: slots::open_fork(world, local),

@@ -105,7 +105,7 @@ impl Pin {
     }
 }
 
-/// Crash recovery has replayed records from `first` on, and ends in a checkpoint. After another crash they would
+/// Recovery has replayed records from `first` on, and a checkpoint will follow. After another crash they would
 /// not be replayed again, so that checkpoint saves where they lie, in the pin's confirmed_flush, which a
 /// physical slot does not use. Replay calls this, so it does not allocate.
 pub fn note_unread(world: &dyn World, first: Lsn) {

@@ -31,7 +31,8 @@ struct Scan {
     until: Lsn,
     /// The newest horizon at which each file has been pruned that is a catalog's, or may be.
     pruned: BTreeMap<RelationFile, Xid>,
-    /// The files that are known to be a catalog's. On 15 a pruning does not say, but every change to a catalog does.
+    /// The files that are known to be a catalog's. On 15 a pruning does not say. But every change to a catalog does,
+    /// and so does a rewrite that keeps rows for a slot.
     catalogs: BTreeSet<RelationFile>,
     /// The database and the position of each rewrite of a catalog.
     rewrites: Vec<(u32, Lsn)>,
@@ -104,13 +105,14 @@ impl CatalogSearch {
 impl Scan {
     fn take_in(&mut self, event: Option<CatalogEvent<'_>>, at: Lsn) {
         match event {
-            Some(CatalogEvent::Pruned { is_catalog: Some(false), .. } | CatalogEvent::Mapping(_)) | None => {}
+            Some(CatalogEvent::Pruned { is_catalog: Some(false), .. }) | None => {}
             Some(CatalogEvent::Pruned { file, is_catalog, horizon }) => {
                 self.catalogs.extend(is_catalog.map(|_| file));
                 let newest = self.pruned.entry(file).or_insert(horizon);
                 *newest = newest.raised_to(horizon);
             }
             Some(CatalogEvent::Changed(file)) => _ = self.catalogs.insert(file),
+            Some(CatalogEvent::Mapping(mapping)) => _ = self.catalogs.insert(mapping.rewritten),
             Some(CatalogEvent::Rewritten { database }) => self.rewrites.push((database, at)),
         }
     }

@@ -32,6 +32,8 @@ pub struct Ending {
     pub fork: Option<Fork>,
     /// A copy that is ahead of its record and beyond this comes from WAL that this history does not have.
     history_end: Lsn,
+    /// A slot may have been read from as this primary's while slotguard was not loaded.
+    may_have_run_open: bool,
 }
 
 /// What is to become of a name.
@@ -96,12 +98,17 @@ impl Ending {
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
         let fork = by_history.or(same_timeline).filter(|_| inherits);
-        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end }
+        let may_have_run_open = !promoted && !anchor::was_slot_ahead(world);
+        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end, may_have_run_open }
     }
 
     /// What the records leave unknown of the catalog before this node took over.
     fn unpinned(&self) -> Option<Unpinned> {
-        let at = self.latest_at?;
+        let Some(at) = self.latest_at else {
+            // The records that are lost may have been this node's own, of a time when nothing held the catalog.
+            let from = self.replayed.unpinned_from(Lsn::NONE).filter(|_| !self.replayed.has_read_all())?;
+            return Some(Unpinned { from, until: None });
+        };
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
     }
 
@@ -148,13 +155,9 @@ impl Ending {
             (_, Some(inherited), Some(entry)) => self.as_it_is(world, local, entry, inherited.unpinned()),
             // No record names it, so whoever has been the primary since the tag was written kept no catalog for it.
             (_, None, Some(entry)) => {
-                // Nor need this node have, if it has lost the records that it wrote itself.
-                self.as_it_is(
-                    world,
-                    local,
-                    entry,
-                    Some(Unpinned { from: entry.state.confirmed, until: None }),
-                )
+                // Nor need this node have, if it has lost the records that it wrote itself. The tag is younger than the fork.
+                let from = entry.state.confirmed.max(entry.fork.map_or(Lsn::NONE, |fork| fork.lsn));
+                self.as_it_is(world, local, entry, Some(Unpinned { from, until: None }))
             }
             (Owner::FormerPrimary, ..) => self.plan_own(world, local, recorded),
             // No record of it is left. Its state was recorded at its own position or later.
@@ -195,7 +198,7 @@ impl Ending {
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
         // Nobody has used it since the server started, so beyond that point it is a copy that a recovery target left ahead.
-        let was_open = (!self.promoted && state.confirmed <= world.redo()) || !world.enabled();
+        let was_open = (self.may_have_run_open && state.confirmed <= world.redo()) || !world.enabled();
         // A recovery target can leave a copy far ahead. The takeover may have said so, and crashed before it set it back.
         let is_held_here = recorded.is_some_and(|it| it.entry.held.is_some())
             && self.replayed.newest().is_some_and(|newest| newest.timeline == world.timeline())
@@ -266,6 +269,7 @@ impl Ending {
         // The primary could not read the slot's snapshot, and logged it with no position. The copy is still good, unless
         // the catalog has moved on.
         if entry.state.is_creating()
+            && entry.id != SlotId::UNKNOWN
             && state.is_usable()
             && state.plugin != HELD_PLUGIN
             && state.same_two_phase(&entry.state)
@@ -284,7 +288,10 @@ impl Ending {
         let conflict = self.at.filter(|_| follower::has_conflicted(&local.slot, &entry.state));
         let conflict = conflict.map(|at| Unpinned { from: at, until: Some(at) });
         entry.held = self.hold(&entry.state, entry.held, Unpinned::union(earlier, conflict));
-        let history_end = self.at.filter(|_| copies::is_in_history(world, local)).unwrap_or(self.history_end);
+        let history_end = self
+            .at
+            .filter(|_| copies::is_in_history(world, local))
+            .unwrap_or(copies::history_end(&entry, self.history_end));
         let state = copy::wanted(&entry, Some(local), history_end);
         match state.restart == entry.state.restart {
             true => as_copy(world, Entry { state, ..entry }, recorded),
@@ -319,7 +326,12 @@ impl Ending {
 
     /// A slot of which nothing is known but its own state.
     fn unrecorded(&self, world: &dyn World, local: &LocalSlot, unpinned: Option<Unpinned>) -> Plan {
-        let entry = recorder::entry(world, local, true);
+        let mut entry = recorder::entry(world, local, true);
+        // Had the copy got that far in this history, the record that took it there would have been read.
+        if local.tagged.is_copy() && self.replayed.has_read_all() && entry.state.confirmed > self.history_end
+        {
+            entry.held = Some(Hold { beyond: Some(self.history_end), unpinned: None });
+        }
         let id = local.tagged.id().map_or_else(|| world.random().map(SlotId), Ok);
         id.and_then(|id| with_own_snapshot(world, Entry { id, fork: entry.fork.or(self.fork), ..entry }))
             .map_or_else(Plan::Undecided, |entry| self.as_it_is(world, local, entry, unpinned))

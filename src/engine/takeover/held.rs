@@ -140,8 +140,11 @@ impl HeldSlot {
             (Plan::Leave | Plan::Drop | Plan::Retag(_) | Plan::Restore(_), None) => Ok(()),
             (Plan::Clash(entry), Some(local)) => {
                 progress.watch_catalog(review, entry, None);
-                let _ = disguise_users_slot(review, local);
-                Err(Reason::NameClash { name: *name })
+                // It is not shown as held for a cause while its turn to be written has yet to come.
+                match disguise_users_slot(review, local) {
+                    Err(not_yet @ Reason::CatchingUp { .. }) => Err(not_yet),
+                    _ => Err(Reason::NameClash { name: *name }),
+                }
             }
             (Plan::Clash(entry), None) => {
                 *plan = ending::as_copy(world, **entry, None);
@@ -203,6 +206,8 @@ impl Progress {
         local: &LocalSlot,
         last: Option<&Entry>,
     ) -> Result<(), Reason> {
+        // The slot may have been dropped and made again since it was first seen, or even since `local` was read.
+        let last = last.filter(|last| local.tagged.id() == Some(last.id));
         // After a failover that has begun no timeline, the record can be another node's.
         if let Some(last) =
             last.filter(|last| copy::restored(local.state(), &last.state).restart > local.state().restart)
@@ -214,12 +219,18 @@ impl Progress {
                 &review.ending.replayed,
             )?;
         }
-        let highest = local.tag().and_then(|tag| tag.highest);
+        let (highest, mut is_as_read) = (local.tag().and_then(|tag| tag.highest), true);
         // The effective horizon stays as it is: as in the server, one takes effect only once it is on disk.
         let restored = review.world.change_slot(&local.slot, &mut |slot| {
-            let state = last.map_or(slot.state, |last| copy::restored(&slot.state, &last.state));
-            slot.state = highest.map_or(state, |highest| highest.lift(state));
+            is_as_read = slot.state == *local.state();
+            if is_as_read {
+                let state = last.map_or(slot.state, |last| copy::restored(&slot.state, &last.state));
+                slot.state = highest.map_or(state, |highest| highest.lift(state));
+            }
         });
+        if !is_as_read {
+            return Err(review.not_yet.clone());
+        }
         restored.map_or(Ok(()), |slot| self.outwait_early_consumer(review, local, &slot))
     }
 

@@ -15,6 +15,7 @@ use crate::server::lease::state as lease;
 use crate::server::shared::memory;
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::timing::TICK;
+use slotguard_engine::world::Fault;
 use slotguard_pg::decoding::Decoding;
 use slotguard_pg::libpq::Socket;
 use slotguard_pg::log::Message;
@@ -205,6 +206,12 @@ impl<'a> Wait<'a> {
             }
         }
         false
+    }
+
+    /// A step of the wait for a disk that has not taken the slot's tag.
+    pub fn for_tag(&mut self, fault: &Fault) {
+        NODE.report(fault);
+        self.sleep(Awaited::Worker, false, || format!("its tag to be written: {fault}"), || false);
     }
 
     /// A step of a wait that has no bound, unless `may_time_out` and the user has set one.

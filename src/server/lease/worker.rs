@@ -72,7 +72,8 @@ impl Duties for LeaseDuties {
 
     fn open(&mut self, records: &ReplayedSlots, recovery_end: Lsn) {
         let (at_start, timeline, settings) = (file::at_start(), wal::timeline(), current_settings());
-        let (history, lease) = (NODE.history(), with_lease(|lease, _| *lease));
+        let history = NODE.history();
+        let lease = if NODE.skips("lease") { Default::default() } else { with_lease(|lease, _| *lease) };
         // A promotion skips a number only if it has seen that timeline's history file: another node was the primary.
         let end_of = &|timeline| {
             history.fork_from(timeline).filter(|fork| fork.to.0 == fork.from.0 + 1).map(|fork| fork.lsn)

@@ -2,6 +2,7 @@
 
 use slotguard_tests::{Node, Paused, Process, wait_until};
 
+use crate::oracle::{Check, Tally};
 use crate::rig::Rig;
 use crate::schedule::{Fault, Target};
 
@@ -11,20 +12,11 @@ pub enum Damage {
     Down(Node),
     Stopped(Paused),
     ReplayPaused(Node),
+    /// The subscriber's walsender is stopped.
+    SubscriberAlone(Paused),
 }
 
-impl Damage {
-    pub fn heal(self) {
-        match self {
-            Damage::None => {}
-            Damage::Down(node) => node.start(),
-            Damage::Stopped(paused) => paused.resume(),
-            Damage::ReplayPaused(standby) => drop(standby.sql("select pg_wal_replay_resume()")),
-        }
-    }
-}
-
-impl Rig {
+impl Rig<'_> {
     fn node(&self, target: Target) -> Node {
         match target {
             Target::Primary => self.primary.clone(),
@@ -35,6 +27,9 @@ impl Rig {
     /// The primary is up again when this returns, as the load needs one.
     pub fn strike(&mut self, fault: Fault) -> Damage {
         self.wait_streaming();
+        if let Fault::Kill(target) | Fault::KillWorker(target) = fault {
+            self.restarted.insert(self.node(target).name().to_owned());
+        }
         match fault {
             Fault::None => {}
             Fault::Kill(Target::Primary) => {
@@ -43,7 +38,7 @@ impl Rig {
                 self.primary.start();
             }
             Fault::Kill(standby) => return kill(self.node(standby)),
-            Fault::KillSubscriber => return kill(self.subscriber.clone()),
+            Fault::KillSubscriber => return kill(self.subscriber.node.clone()),
             Fault::KillWorker(Target::Primary) => self.crash_primary(self.primary.worker()),
             Fault::KillWorker(standby) => self.node(standby).crash(self.node(standby).worker()),
             Fault::KillWalsender => self.crash_primary(self.walsenders()[0]),
@@ -54,8 +49,31 @@ impl Rig {
                 self.standbys[index].sql("select pg_wal_replay_pause()");
                 return Damage::ReplayPaused(self.standbys[index].clone());
             }
+            Fault::CutLink(index) => return self.cut_link(index),
+            Fault::CutLinkForLong(index) => {
+                let damage = self.cut_link(index);
+                self.sink.hang_up();
+                let outcome = self.sink.read_all(&self.primary);
+                Check::NoStepByHand
+                    .require(outcome.is_ok(), format_args!("the window has passed: {outcome:?}"));
+                return damage;
+            }
+            Fault::FailOverSubscriber => return Damage::SubscriberAlone(self.subscriber.cut_off_standby()),
         }
         Damage::None
+    }
+
+    pub fn heal(&mut self, damage: Damage, tally: &mut Tally) {
+        match damage {
+            Damage::None => {}
+            Damage::Down(node) => node.start(),
+            Damage::Stopped(paused) => paused.resume(),
+            Damage::ReplayPaused(standby) => drop(standby.sql("select pg_wal_replay_resume()")),
+            Damage::SubscriberAlone(paused) => {
+                self.subscriber.fail_over(paused);
+                tally.count("failovers of the subscriber");
+            }
+        }
     }
 
     fn crash_primary(&mut self, victim: Process) {
@@ -63,24 +81,38 @@ impl Rig {
         self.load.disconnect();
     }
 
+    fn cut_link(&self, standby: usize) -> Damage {
+        stop(walsender(&self.primary, &self.standbys[standby]).expect("the standby streams"))
+    }
+
     /// Those that serve the standbys.
     fn walsenders(&self) -> Vec<Process> {
-        let names = self.standbys.each_ref().map(Node::name);
-        let pids: Vec<i32> = self.primary.column(format!(
-            "select pid from pg_stat_replication where state = 'streaming' and application_name in ('{}')",
-            names.join("', '")
-        ));
-        self.primary.backends("walsender").into_iter().filter(|sender| pids.contains(&sender.pid())).collect()
+        self.standbys.iter().filter_map(|standby| walsender(&self.primary, standby)).collect()
     }
 
     pub fn wait_streaming(&self) {
         wait_until("both standbys are streaming", || self.walsenders().len() == self.standbys.len());
     }
 
-    /// Keeps further WAL from the standbys.
-    pub fn cut_off(&self) -> Vec<Paused> {
-        self.walsenders().into_iter().map(Process::pause_when_idle).collect()
+    /// Keeps further WAL from the standbys that `fault` has left their link.
+    pub fn cut_off(&self, fault: Fault) -> Vec<Paused> {
+        let is_cut =
+            |index| matches!(fault, Fault::CutLink(cut) | Fault::CutLinkForLong(cut) if cut == index);
+        let linked = self.standbys.iter().enumerate().filter(|&(index, _)| !is_cut(index));
+        linked
+            .filter_map(|(_, standby)| walsender(&self.primary, standby))
+            .map(Process::pause_when_idle)
+            .collect()
     }
+}
+
+/// The process that streams to `standby`.
+pub fn walsender(primary: &Node, standby: &Node) -> Option<Process> {
+    let pids: Vec<i32> = primary.column(format!(
+        "select pid from pg_stat_replication where state = 'streaming' and application_name = '{}'",
+        standby.name()
+    ));
+    primary.backends("walsender").into_iter().find(|sender| pids.contains(&sender.pid()))
 }
 
 fn kill(node: Node) -> Damage {

@@ -145,14 +145,26 @@ impl Load {
         self.work_on_slot(primary, number, sql);
     }
 
+    /// The creation of a slot waits for the open transactions, so they are committed.
+    pub fn finish_slot_work(&mut self, primary: &Node) {
+        if self.slot_work.iter_mut().flatten().any(|work| !work.is_done()) {
+            self.commit_all(primary);
+        }
+        for (number, work) in self.slot_work.iter_mut().enumerate() {
+            work.take().into_iter().for_each(|work| finish(number, work));
+        }
+    }
+
     /// Does nothing while earlier work on the slot goes on.
     fn work_on_slot(&mut self, primary: &Node, number: usize, sql: String) {
         let work = &mut self.slot_work[number];
-        if let Some(mut done) = work.take_if(Pending::is_done)
-            && let Err(error) = done.finish()
-        {
-            assert!(EXPECTED_OF_SLOTS.contains(&error.sqlstate()), "{}: {error}", passing_slot(number));
-        }
+        work.take_if(Pending::is_done).into_iter().for_each(|done| finish(number, done));
         work.get_or_insert_with(|| primary.spawn(sql));
+    }
+}
+
+fn finish(slot: usize, mut work: Pending) {
+    if let Err(error) = work.finish() {
+        assert!(EXPECTED_OF_SLOTS.contains(&error.sqlstate()), "{}: {error}", passing_slot(slot));
     }
 }

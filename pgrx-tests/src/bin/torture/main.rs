@@ -3,14 +3,22 @@
 //! `SEED` is the first cluster's seed, and each further cluster takes the next. `ROUNDS` is the
 //! number of failovers in all, `MINUTES` a time after which none is begun, and `JOBS` how many
 //! clusters run at once. A seed fixes the schedule; the servers' own timing still varies.
+//!
+//! `WITHOUT` names a safeguard to take out, or `each`. The run then succeeds once the oracle has objected.
+//! `OLD_RELEASE_PG_CONFIG` names a copy of the server with the last release in it, for some clusters to begin on.
 
+mod failover;
 mod faults;
 mod load;
 mod oracle;
 mod rig;
+mod safeguards;
 mod schedule;
+mod subscriber;
+mod trouble;
 
 use std::panic::{self, AssertUnwindSafe};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -19,25 +27,44 @@ use std::{env, thread};
 
 use slotguard_tests::Cluster;
 
-use crate::oracle::Tally;
-use crate::rig::Rig;
+use crate::oracle::{Check, Tally};
+use crate::rig::{Releases, Rig};
+use crate::safeguards::{SAFEGUARDS, Safeguard};
 use crate::schedule::Schedule;
 
 const ROUNDS_PER_CLUSTER: u64 = 10;
+/// The search for an objection ends when it is found, which takes far fewer rounds than this.
+const MOST_ROUNDS_WITHOUT: u64 = 500;
+
+fn text(name: &str) -> Option<String> {
+    env::var(name).ok().filter(|text| !text.is_empty())
+}
 
 fn setting(name: &str) -> Option<u64> {
-    let text = env::var(name).ok().filter(|text| !text.is_empty())?;
+    let text = text(name)?;
     Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number, and is {text:?}")))
 }
 
-/// Ends at the first thing that goes wrong, with the servers' logs and the round's schedule.
-fn torture(seed: u64, rounds: u64, is_late: impl Fn() -> bool) -> Tally {
+fn bindir(variable: &str) -> Option<PathBuf> {
+    Path::new(&text(variable)?).parent().map(Path::to_owned)
+}
+
+/// Ends at the first thing that goes wrong, with the servers' logs and the round's schedule. Also returns the check
+/// that has failed, if it was one of the oracle's.
+fn torture(
+    seed: u64,
+    rounds: u64,
+    without: Option<&Safeguard>,
+    is_over: impl Fn() -> bool,
+) -> (Tally, Option<Check>) {
     let mut schedule = Schedule::new(seed);
-    let (barrier, mut tally, mut current) = (schedule.barrier, Tally::default(), None);
+    let (setup, mut tally, mut current) = (schedule.setup, Tally::default(), None);
+    let bindirs = bindir("OLD_RELEASE_PG_CONFIG").zip(bindir("PG_CONFIG"));
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| {
         let cluster = Cluster::new();
-        let mut rig = Rig::new(&cluster, barrier, seed);
-        for number in (1..=rounds).take_while(|_| !is_late()) {
+        let mut rig =
+            Rig::new(&cluster, setup, bindirs.as_ref().map(|(old, new)| Releases { old, new }), without);
+        for number in (1..=rounds).take_while(|_| !is_over()) {
             let (_, round) = current.insert((number, schedule.round()));
             rig.play(round, &mut tally);
         }
@@ -45,39 +72,72 @@ fn torture(seed: u64, rounds: u64, is_late: impl Fn() -> bool) -> Tally {
     if outcome.is_err() {
         tally.failed += 1;
         let (number, round) = current.unzip();
-        eprintln!("---- the round\n{round:?}");
+        eprintln!("---- the round\n{setup:?}\n{round:?}");
         eprintln!("FAILED; replay with: make torture SEED={seed} ROUNDS={}", number.unwrap_or(1));
     }
-    eprintln!("seed {seed}, barrier {}: {tally}", if barrier { "on" } else { "off" });
-    tally
+    eprintln!("seed {seed}: {tally}");
+    (tally, outcome.err().and_then(|payload| payload.downcast_ref().copied()))
 }
 
-fn main() -> ExitCode {
-    let by_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() % 1_000_000 * 1000;
-    let first_seed = setting("SEED").unwrap_or_else(by_clock);
+/// Returns whether the run has shown what it was to show.
+fn run(first_seed: u64, without: Option<&Safeguard>) -> bool {
     let limit = setting("MINUTES").map(|minutes| Duration::from_secs(minutes.saturating_mul(60)));
-    let rounds = setting("ROUNDS").unwrap_or(if limit.is_some() { u64::MAX } else { 30 });
+    let usual = if without.is_some() { MOST_ROUNDS_WITHOUT } else { 30 };
+    let rounds = setting("ROUNDS").unwrap_or(if limit.is_some() { u64::MAX } else { usual });
     let (began, next, total) = (Instant::now(), AtomicU64::new(0), Mutex::new(Tally::default()));
-    let is_late = || limit.is_some_and(|limit| began.elapsed() >= limit);
+    let objected = std::sync::OnceLock::new();
+    let is_over = || objected.get().is_some() || limit.is_some_and(|limit| began.elapsed() >= limit);
 
     thread::scope(|scope| {
         for _ in 0..setting("JOBS").unwrap_or(2) {
             scope.spawn(|| {
                 loop {
                     let index = next.fetch_add(1, Ordering::Relaxed);
-                    let left = rounds.saturating_sub(index * ROUNDS_PER_CLUSTER);
-                    if left == 0 || is_late() {
+                    let (seed, left) =
+                        (first_seed.wrapping_add(index), rounds.saturating_sub(index * ROUNDS_PER_CLUSTER));
+                    if left == 0 || is_over() {
                         break;
                     }
-                    let tally =
-                        torture(first_seed.wrapping_add(index), left.min(ROUNDS_PER_CLUSTER), is_late);
+                    let (tally, check) = torture(seed, left.min(ROUNDS_PER_CLUSTER), without, is_over);
                     total.lock().expect("adding does not panic").add(&tally);
+                    if without.is_some_and(|safeguard| check == Some(safeguard.check)) {
+                        objected.get_or_init(|| seed);
+                    }
                 }
             });
         }
     });
 
     let total = total.into_inner().expect("adding does not panic");
-    println!("torture from seed {first_seed}, in {} s: {total}", began.elapsed().as_secs());
-    if total.failed == 0 && total.failovers > 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let Some(Safeguard { name, check, .. }) = without else {
+        println!("torture from seed {first_seed}, in {} s: {total:#}", began.elapsed().as_secs());
+        return total.failed == 0 && total.failovers > 0;
+    };
+    match objected.get() {
+        Some(seed) => {
+            println!("without {name}, {check:?} fails at seed {seed}, within {} failovers", total.failovers)
+        }
+        None => {
+            println!("without {name}, {check:?} has held through {} failovers, and must not", total.failovers)
+        }
+    }
+    objected.get().is_some()
+}
+
+fn main() -> ExitCode {
+    let by_clock = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() % 1_000_000 * 1000;
+    let first_seed = setting("SEED").unwrap_or_else(by_clock);
+    let outcomes: Vec<bool> = match text("WITHOUT") {
+        None => vec![run(first_seed, None)],
+        Some(name) => {
+            let named = SAFEGUARDS.iter().filter(|safeguard| name == "each" || name == safeguard.name);
+            named.map(|safeguard| run(first_seed, Some(safeguard))).collect()
+        }
+    };
+    assert!(
+        !outcomes.is_empty(),
+        "WITHOUT must be each, or one of {:?}",
+        SAFEGUARDS.map(|safeguard| safeguard.name)
+    );
+    if outcomes.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
 }

@@ -1,181 +1,230 @@
 //! What must hold after each failover.
 //!
-//! - With the barrier on, the sink and the subscriber have each of the new primary's rows once, and no other.
-//! - With it off, each is as exact, or else it has read beyond the fork and is refused.
-//! - A slot that was shown ready, or that the promoted node does not hold, delivers all that it owes.
-//! - No slot that had a start is invalidated, since no fault removes WAL or catalog rows that a slot needs.
+//! - The sink and the subscriber have each of the new primary's rows once, and no other. Only with the barrier off, or
+//!   after a failover in doubt, may one have read beyond the fork instead, and it is then refused.
+//! - A slot that was shown ready is there, and each slot that is there delivers all that it owes.
+//! - No slot that had a start is invalidated, or stays held, since no fault removes WAL or catalog rows that a slot needs.
+//! - A promotion within the lease is not in doubt. If nothing disturbs it, no consumer is refused even once.
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, mem, panic};
 
-use slotguard_tests::{Comparison, Error, Lsn, Node, Sink, Verdict, wait_for, wait_until};
+use slotguard_tests::{Comparison, Error, Lsn, Node, PATIENCE, Sink, Verdict, poll, wait_for, wait_until};
 
+use crate::failover::Failover;
 use crate::load::passing_slot;
-use crate::rig::{Rig, SINK, SUBSCRIPTION};
+use crate::rig::{Rig, SINK};
 use crate::schedule::PASSING_SLOTS;
+use crate::subscriber::SUBSCRIPTION;
 
 /// In the gate's message, and in no other.
-const REFUSAL: &str = "is ahead of the failover";
+const DIVERGED: &str = "is ahead of the failover";
+/// What else a subscriber logs when its slot is not to be had.
+const REFUSALS: [&str; 4] = ["is in doubt", "is held", "is not up to date", "does not exist"];
+
+/// What a cluster unwinds with when the oracle objects.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Check {
+    NoLoss,
+    NoPhantom,
+    NoRepeat,
+    NothingDestroyed,
+    NoRefusal,
+    NoStepByHand,
+}
+
+impl Check {
+    pub fn object(self, what: impl fmt::Display) -> ! {
+        eprintln!("{self:?} does not hold: {what}");
+        panic::resume_unwind(Box::new(self))
+    }
+
+    pub fn require(self, holds: bool, otherwise: impl fmt::Display) {
+        if !holds {
+            self.object(otherwise);
+        }
+    }
+}
 
 #[derive(Default)]
 pub struct Tally {
     pub failovers: usize,
-    pub in_doubt: usize,
     rows: usize,
     lost: usize,
     phantom: usize,
     repeated: usize,
-    refused: usize,
-    decoded: usize,
-    held: usize,
     /// Clusters that ended early, for one of the above or for any other fault.
     pub failed: usize,
+    events: BTreeMap<&'static str, usize>,
 }
 
 impl Tally {
+    pub fn count(&mut self, event: &'static str) {
+        *self.events.entry(event).or_default() += 1;
+    }
+
     pub fn add(&mut self, other: &Tally) {
         self.failovers += other.failovers;
-        self.in_doubt += other.in_doubt;
         self.rows += other.rows;
         self.lost += other.lost;
         self.phantom += other.phantom;
         self.repeated += other.repeated;
-        self.refused += other.refused;
-        self.decoded += other.decoded;
-        self.held += other.held;
         self.failed += other.failed;
+        other.events.iter().for_each(|(event, count)| *self.events.entry(event).or_default() += count);
     }
 
     fn require_exact(&mut self, slot: &str, Verdict { comparison, error }: Verdict) {
+        if let Some(error) = error {
+            Check::NoRefusal.object(format_args!("slot {slot} does not decode: {error}\n{comparison}"));
+        }
         self.lost += comparison.lost.len();
         self.phantom += comparison.phantom.len();
         self.repeated += comparison.repeated.len();
-        if let Some(error) = error {
-            panic!("slot {slot} does not decode: {error}\n{comparison}");
-        }
-        assert!(comparison.is_exact(), "slot {slot}: {comparison}");
-        self.decoded += 1;
+        let seen = format!("slot {slot}: {comparison}");
+        Check::NoPhantom.require(comparison.phantom.is_empty(), &seen);
+        Check::NoLoss.require(comparison.lost.is_empty(), &seen);
+        Check::NoRepeat.require(comparison.repeated.is_empty(), &seen);
+        self.count("slots decoded");
     }
 }
 
 impl fmt::Display for Tally {
+    /// The alternate form lists the events too.
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let Tally { failovers, in_doubt, rows, lost, phantom, repeated, refused, decoded, held, failed } =
-            self;
+        let Tally { failovers, rows, lost, phantom, repeated, failed, events } = self;
         write!(
             f,
-            "{failovers} failovers, {in_doubt} in doubt, {rows} rows, {lost} lost, {phantom} phantom, {repeated} repeated, \
-             {refused} refused, {decoded} slots decoded, {held} held, {failed} clusters failed"
-        )
+            "{failovers} failovers, {rows} rows, {lost} lost, {phantom} phantom, {repeated} repeated, {failed} clusters failed"
+        )?;
+        let is_long = f.alternate();
+        events.iter().filter(|_| is_long).try_for_each(|(event, count)| write!(f, "\n{count:8} {event}"))
     }
 }
 
-const READY: &str = "select slot_name from slotguard.status where ready";
-
-/// The slots that a standby has shown ready in this round.
+/// The slots that a standby has shown ready in this round, and that the load has not dropped since.
 #[derive(Default)]
-pub struct Promises {
-    /// At some time, after which the load may have dropped them.
-    shown: BTreeSet<String>,
-    /// With all the WAL applied that the standby would ever get.
-    last: BTreeSet<String>,
-}
+pub struct Promises(BTreeSet<String>);
 
 impl Promises {
     pub fn note_ready(&mut self, standby: &Node) {
-        self.shown.extend(standby.column(READY));
+        self.0.extend(standby.column("select slot_name from slotguard.status where ready"));
     }
 
-    pub fn note_ready_at_last(&mut self, standby: &Node) {
-        standby.sql("select slotguard.sync()");
-        self.last.extend(standby.column(READY));
+    pub fn forget(&mut self, dropped: BTreeSet<String>) {
+        self.0.retain(|slot| !dropped.contains(slot));
     }
 }
 
-impl Rig {
-    /// `subscriber_logged` is how long the subscriber's log was before the promotion.
-    pub fn judge(&mut self, promises: &Promises, subscriber_logged: usize, tally: &mut Tally) {
+/// Waits until each slot works, or is being made, or is proven beyond repair.
+pub fn wait_nothing_held(primary: &Node) {
+    let held = || -> Vec<String> {
+        primary.column(
+            "select format('%s: %s', slot_name, detail) from slotguard.status \
+             where reason not in ('invalidated', 'creating', 'no_record')",
+        )
+    };
+    if poll(PATIENCE, || held().is_empty().then_some(())).is_none() {
+        Check::NoStepByHand.object(format_args!("slots stay held: {:?}", held()));
+    }
+}
+
+impl Rig<'_> {
+    pub fn judge(&mut self, failover: &Failover, mut promises: Promises, tally: &mut Tally) {
+        self.load.finish_slot_work(&self.primary);
+        promises.forget(mem::take(&mut self.load.dropped));
+        wait_nothing_held(&self.primary);
         // Rows of the new timeline, which a consumer from beyond the fork would skip.
         self.load.insert(&self.primary, 0, 2);
         self.load.commit(0);
         let rows = self.primary.keys().len();
-        tally.rows += rows - std::mem::replace(&mut self.rows, rows);
+        tally.rows += rows.saturating_sub(mem::replace(&mut self.rows, rows));
 
-        self.judge_sink(tally);
-        self.judge_subscriber(subscriber_logged, tally);
-        for slot in (0..PASSING_SLOTS).map(passing_slot) {
-            let status = self.primary.status(&slot);
-            let is_held = status.as_ref().is_some_and(|status| status.row.get("held"));
-            let reason = status.as_ref().and_then(|status| status.reason.as_deref());
-            let detail = status.as_ref().and_then(|status| status.detail.as_deref()).unwrap_or_default();
-            let is_lost = reason == Some("invalidated");
-            assert!(
-                !is_lost || detail.contains("still being created"),
-                "the promotion has destroyed {slot}: {status:?}"
-            );
-            if is_lost {
-                self.drop_when_released(&slot);
-            }
-            tally.held += usize::from(is_held);
-            let usable = self.primary.try_slot(&slot).filter(|_| !is_held && !is_lost);
-            if let Some(position) = usable.and_then(|slot| slot.confirmed_flush) {
-                let owed = |key| self.load.is_owed(key, position);
-                tally.require_exact(&slot, Sink::peeking(&slot).judge_owing(&self.primary, owed));
-            } else {
-                let was_promised = promises.last.contains(&slot)
-                    || (promises.shown.contains(&slot) && !self.load.dropped.contains(&slot));
-                assert!(!was_promised, "slot {slot} was ready, and is now {status:?}");
-            }
+        self.judge_slots(failover, &promises, tally);
+        self.judge_sink(failover, tally);
+        self.judge_subscriber(failover, tally);
+    }
+
+    fn judge_slots(&self, failover: &Failover, promises: &Promises, tally: &mut Tally) {
+        let log: String = failover.logged.iter().map(|(node, length)| node.log_since(*length)).collect();
+        for slot in self
+            .primary
+            .column::<String>("select slot_name from slotguard.status where reason = 'invalidated'")
+        {
+            // After a second promotion, only the log of the first says why.
+            let warning = format!("has invalidated replication slot \"{slot}\"");
+            let why = log.split_once(&warning).and_then(|(_, rest)| rest.lines().nth(1));
+            let had_no_start = why.is_some_and(|why| why.contains("still being created"));
+            Check::NothingDestroyed.require(had_no_start, format_args!("{slot} is invalid: {why:?}"));
+            self.drop_when_released(&slot);
+        }
+        let present = self.primary.slot_names();
+        for slot in &promises.0 {
+            Check::NothingDestroyed
+                .require(present.contains(slot), format_args!("{slot} was ready, and is gone"));
+        }
+        for slot in (0..PASSING_SLOTS).map(passing_slot).filter(|slot| present.contains(slot)) {
+            let position = self.primary.confirmed_flush(&slot);
+            let owed = |key| self.load.is_owed(key, position);
+            tally.require_exact(&slot, Sink::peeking(&slot).judge_owing(&self.primary, owed));
         }
     }
 
-    fn judge_sink(&mut self, tally: &mut Tally) {
+    fn judge_sink(&mut self, failover: &Failover, tally: &mut Tally) {
         let after = self.sink_begins_after;
         let verdict = self.sink.judge_owing(&self.primary, |key| key > after);
-        let is_refused =
-            matches!(&verdict.error, Some(Error::Server(notice)) if notice.message.contains(REFUSAL));
-        if is_refused && self.may_refuse(self.sink.position()) {
-            tally.refused += 1;
+        let refusals = self.refusals.take().unwrap_or_default();
+        let is_diverged =
+            matches!(&verdict.error, Some(Error::Server(notice)) if notice.message.contains(DIVERGED));
+        if is_diverged && self.may_diverge(failover, self.sink.position()) {
+            tally.count("diverged consumers refused");
             self.drop_when_released(SINK);
-            self.new_sink();
-        } else {
-            tally.require_exact(SINK, verdict);
+            return self.new_sink();
         }
+        tally.require_exact(SINK, verdict);
+        Check::NoRefusal
+            .require(refusals.is_empty() || failover.may_refuse(), format_args!("the sink: {refusals:?}"));
     }
 
-    fn judge_subscriber(&mut self, logged: usize, tally: &mut Tally) {
-        let subscriber = self.subscriber.clone();
+    fn judge_subscriber(&mut self, failover: &Failover, tally: &mut Tally) {
+        let subscriber = self.subscriber.node.clone();
+        let log = || subscriber.log_since(failover.subscriber_logged);
         let arrived = format!("select exists (select from t where id = {})", self.primary.write_marker());
-        let is_refused = wait_for("the subscriber has caught up, or is refused", || {
-            let is_refused = subscriber.log_since(logged).contains(REFUSAL);
-            if is_refused || subscriber.get(&arrived) { Ok(is_refused) } else { Err("neither") }
+        let is_diverged = wait_for("the subscriber has caught up, or is refused", || {
+            let is_diverged = log().contains(DIVERGED);
+            if is_diverged || subscriber.get(&arrived) { Ok(is_diverged) } else { Err("neither") }
         });
-        if !is_refused {
+        if !is_diverged {
             let comparison = Comparison::new(&self.primary.keys(), &subscriber.keys());
-            return tally.require_exact(SUBSCRIPTION, Verdict { comparison, error: None });
+            tally.require_exact(SUBSCRIPTION, Verdict { comparison, error: None });
+            let log = log();
+            let refusal = log.lines().find(|line| REFUSALS.iter().any(|words| line.contains(words)));
+            return Check::NoRefusal
+                .require(refusal.is_none() || failover.may_refuse(), format_args!("{refusal:?}"));
         }
         let position = subscriber.get("select max(remote_lsn) from pg_replication_origin_status");
-        assert!(self.may_refuse(position), "the subscriber was refused at {position}");
-        tally.refused += 1;
-
-        let subscription = subscriber.subscription(SUBSCRIPTION);
-        subscription.disable();
-        subscription.alter("set (slot_name = none)");
-        for gid in subscriber.column::<String>("select gid from pg_prepared_xacts") {
-            subscriber.sql(format!("rollback prepared '{gid}'"));
-        }
-        subscriber.sql(format!("drop subscription {SUBSCRIPTION}"));
-        subscriber.sql("truncate t");
+        Check::NoRefusal
+            .require(self.may_diverge(failover, position), format_args!("the subscriber, at {position}"));
+        tally.count("diverged consumers refused");
+        self.subscriber.start_afresh();
         self.drop_when_released(SUBSCRIPTION);
         self.new_subscription();
     }
 
-    fn may_refuse(&self, position: Lsn) -> bool {
-        !self.barrier && position > self.primary.fork()
+    /// Within the default window nobody is let go, so a node in doubt has lost nothing all the same.
+    fn may_diverge(&self, failover: &Failover, position: Lsn) -> bool {
+        let may_have_lost = !self.setup.barrier || (failover.was_in_doubt && self.setup.has_short_window);
+        may_have_lost && position > failover.fork
     }
 
     fn drop_when_released(&self, slot: &str) {
         let sql = format!("select pg_drop_replication_slot('{slot}')");
         wait_until(&format!("{slot} can be dropped"), || self.primary.try_sql(&sql).is_ok());
+    }
+}
+
+impl Failover {
+    /// Whether a consumer may have been turned away for a while.
+    fn may_refuse(&self) -> bool {
+        self.was_in_doubt || !self.is_undisturbed
     }
 }

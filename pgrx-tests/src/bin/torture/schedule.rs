@@ -49,6 +49,12 @@ pub enum Fault {
     StopWalreceiver(usize),
     StopStartup(usize),
     PauseReplay(usize),
+    /// For as long as the steps take, which is less than the default window.
+    CutLink(usize),
+    /// Until the standby has been let go, and then for as long as the steps take.
+    CutLinkForLong(usize),
+    /// Its standby is cut off during the steps, and then promoted.
+    FailOverSubscriber,
 }
 
 #[derive(Debug)]
@@ -65,6 +71,66 @@ pub enum Ending {
     CutOff(Vec<Step>),
     /// The primary shuts down cleanly, and rejoins with no rewind.
     Switchover,
+    /// A base backup takes over, with an archive that has the WAL of some later steps and lacks that of others.
+    Restore { archived: Vec<Step>, lost: Vec<Step> },
+}
+
+/// What the promoted node suffers, from before its promotion until the round's last steps are over.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    None,
+    SlowDisk,
+    FullDisk,
+    StoppedWorker,
+    /// At this failpoint.
+    Crash(&'static str),
+}
+
+/// Every takeover comes by each of these.
+const TAKEOVER_POINTS: [&str; 11] = [
+    "takeover_begin",
+    "lease_write",
+    "lease_rename",
+    "record_write",
+    "record_flushed",
+    "tag_write",
+    "tag_rename",
+    "pin_create",
+    "pin_lower",
+    "pin_save",
+    "takeover_finish",
+];
+
+/// A second promotion, before any former primary has rejoined.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sequel {
+    None,
+    /// The promoted node is killed, started as a standby, and promoted again.
+    SameNode,
+    /// It is killed, and its sibling is promoted.
+    Sibling,
+}
+
+/// What holds for all of a cluster's life.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    /// The default barrier, or none.
+    pub barrier: bool,
+    /// A window that faults outlast, in place of the default.
+    pub has_short_window: bool,
+    /// The consumers prefer a standby, where the server can decode there.
+    pub serves: bool,
+    /// The subscriber has slotguard too, and a standby.
+    pub guards_subscriber: bool,
+    /// Where a cluster cannot have both streamed transactions and subtransactions.
+    pub prefers_streaming: bool,
+}
+
+impl Setup {
+    /// Whether consumers would wait two minutes for a member that does not come back as itself.
+    pub fn has_long_window(self) -> bool {
+        self.barrier && !self.has_short_window
+    }
 }
 
 #[derive(Debug)]
@@ -78,16 +144,28 @@ pub struct Round {
     pub favourite: usize,
     /// Whether the manager reads `slotguard.status` first, which makes the worker look again.
     pub asks: bool,
+    pub trouble: Trouble,
+    /// On the promoted node.
+    pub last_steps: Vec<Step>,
+    pub sequel: Sequel,
 }
 
 pub struct Schedule {
-    pub barrier: bool,
+    pub setup: Setup,
     state: u64,
 }
 
 impl Schedule {
     pub fn new(seed: u64) -> Schedule {
-        Schedule { barrier: !seed.is_multiple_of(3), state: seed }
+        let barrier = !seed.is_multiple_of(3);
+        let setup = Setup {
+            barrier,
+            has_short_window: seed % 3 == 2,
+            serves: barrier && seed % 4 >= 2,
+            guards_subscriber: seed % 5 < 2,
+            prefers_streaming: seed.is_multiple_of(2),
+        };
+        Schedule { setup, state: seed }
     }
 
     /// SplitMix64: a library's generator might change, and old seeds with it.
@@ -99,26 +177,48 @@ impl Schedule {
     }
 
     pub fn round(&mut self) -> Round {
+        let ending = match self.below(9) {
+            0 => Ending::Switchover,
+            1..=3 => Ending::CutOff(self.steps(30)),
+            4 if !self.setup.has_long_window() => {
+                Ending::Restore { archived: self.steps(40), lost: self.steps(12) }
+            }
+            _ => Ending::Kill,
+        };
+        // Until it has fetched its slots' WAL, a restored node is no upstream for a rewind.
+        let is_restore = matches!(ending, Ending::Restore { .. });
+        let trouble = match self.below(10) {
+            _ if is_restore => Trouble::None,
+            0 => Trouble::SlowDisk,
+            1 => Trouble::FullDisk,
+            2..=3 => Trouble::StoppedWorker,
+            4..=5 => Trouble::Crash(TAKEOVER_POINTS[self.below(TAKEOVER_POINTS.len())]),
+            _ => Trouble::None,
+        };
         Round {
             opening: self.steps(60),
             rewrite: ["pg_class", "pg_attribute"].get(self.below(6)).copied(),
             episodes: (0..=self.below(2))
                 .map(|_| Episode { fault: self.fault(), steps: self.steps(80) })
                 .collect(),
-            ending: match self.below(8) {
-                0 => Ending::Switchover,
-                1..=3 => Ending::CutOff(self.steps(30)),
-                _ => Ending::Kill,
-            },
+            ending,
             favourite: self.below(2),
             asks: self.below(2) == 0,
+            trouble,
+            last_steps: self.steps(30),
+            sequel: match self.below(6) {
+                _ if is_restore => Sequel::None,
+                0 => Sequel::SameNode,
+                1 => Sequel::Sibling,
+                _ => Sequel::None,
+            },
         }
     }
 
     fn fault(&mut self) -> Fault {
         let standby = self.below(2);
         let target = if self.below(2) == 0 { Target::Primary } else { Target::Standby(standby) };
-        match self.below(14) {
+        match self.below(20) {
             0..=2 => Fault::Kill(target),
             3 => Fault::KillSubscriber,
             4..=5 => Fault::KillWorker(target),
@@ -127,6 +227,9 @@ impl Schedule {
             10 => Fault::StopWalreceiver(standby),
             11 => Fault::StopStartup(standby),
             12 => Fault::PauseReplay(standby),
+            13..=15 if self.setup.has_short_window => Fault::CutLinkForLong(standby),
+            13..=16 => Fault::CutLink(standby),
+            17..=19 if self.setup.guards_subscriber => Fault::FailOverSubscriber,
             _ => Fault::None,
         }
     }

@@ -23,8 +23,8 @@ pub enum Client {
     Consumer,
     /// It switches two_phase on.
     TwoPhase,
-    /// A standby, for a consumer that has just come to it.
-    FirstClaim,
+    /// A standby, for a consumer that has just come to it with this position, for the slot of this database.
+    FirstClaim(Position, u32),
     /// A standby, for a stream that has started here.
     LaterClaim(Position),
 }
@@ -103,7 +103,11 @@ impl Cluster {
         if !has_library && !self.may_read_unguarded(&node, &slot.state) {
             return None;
         }
-        let start = if let Client::LaterClaim(start) = client { start } else { self.facts(&slot.state).read };
+        let start = match client {
+            Client::FirstClaim(start, database) if database == slot.state.database => start,
+            Client::LaterClaim(start) => start,
+            _ => self.facts(&slot.state).read,
+        };
         slot.active_pid = Some(world.pid);
         node.place(slot.index).now = slot;
         if client == Client::TwoPhase && !slot.state.two_phase && node.is_primary() {
@@ -141,7 +145,7 @@ impl Cluster {
             if let Err(refusal) = checked {
                 tell!(self, at, "the consumer is refused: {refusal:?}");
                 match refusal {
-                    Refusal::Diverged { .. } if is_new => self.check_divergence(at, &slot.state),
+                    Refusal::Diverged { .. } if is_new => self.check_divergence(at, &slot.state, start),
                     Refusal::Held(..) => self.count("consumers of held slots refused"),
                     _ => {}
                 }
@@ -159,7 +163,7 @@ impl Cluster {
             }
         }
         if is_new {
-            self.check_admission(at, slot);
+            self.check_admission(at, slot, start);
             self.leave_streams_behind(slot);
         }
         let is_claim = !matches!(client, Client::Consumer | Client::TwoPhase);
@@ -218,10 +222,10 @@ impl Cluster {
     fn clear(&self, world: &Process<'_>, connection: &mut Connection, slot: &Slot, to: Lsn) -> bool {
         let is_passing = to > connection.free_until;
         if is_passing {
-            divergence::pass_fork(world, slot, true);
+            if divergence::pass_fork(world, slot, true).is_err() {
+                return false;
+            }
             connection.free_until = Lsn::MAX;
-            // The consumer goes on when the tag cannot be written, and the fork is then remembered.
-            self.facts(&slot.state).may_be_refused |= world.has_failed.get();
         }
         if let Some(probation) = &mut connection.probation {
             probation.note_sent(to, 0);
@@ -358,6 +362,7 @@ impl Cluster {
         };
         let has_looked = is_informed && !self.once_in(4) && self.status(at).is_some();
         self.facts(&state).may_move_back |= !has_looked;
+        self.facts(&state).has_confirmed_backwards = true;
         Some(())
     }
 

@@ -29,6 +29,12 @@ impl Cluster {
             .for_each(|state| self.facts(&state).has_lost_track = true);
     }
 
+    /// The records promise a pin that is gone.
+    fn lose_pin(&self, node: &Node) {
+        self.truth.borrow_mut().has_lost_pin = true;
+        node.prefix().recorded.values().for_each(|it| self.facts(&it.entry.state).may_lack_catalog = true);
+    }
+
     fn forget_missing(&self, node: &Node) {
         self.truth.borrow_mut().owed.retain(|name, owed| node.has_slot(name, *owed));
     }
@@ -63,7 +69,11 @@ impl Cluster {
     pub fn excuse_invalidation(&self, node: &Node, slot: &Slot) {
         let memory = &node.run.memory;
         let is_held = match memory.shared.takeover.phase() {
-            Phase::Reading => node.config.has_library,
+            // The takeover has nothing to go by for a slot that no record names.
+            Phase::Reading => {
+                let inherits = memory.shared.replay.is_archive_recovery.get() || node.find(&ANCHOR).is_some();
+                node.config.has_library && inherits && node.wal.entries_of(&slot.state).next().is_some()
+            }
             Phase::Holding => memory.held.borrow().get(&slot.name()).is_some(),
             Phase::Done => false,
         };
@@ -71,8 +81,9 @@ impl Cluster {
         self.facts(&slot.state).has_outgrown_limit = true;
         // The anchor stands in for the pin only where no limit is set. One can be set while the worker hangs.
         let was_stand_in = slot.state.is_anchor() && !node.has_standby_signal && !node.has_pin();
-        let mut truth = self.truth.borrow_mut();
-        truth.has_lost_pin |= was_stand_in && !truth.was_limited;
+        if was_stand_in && !self.truth.borrow().was_limited {
+            self.lose_pin(node);
+        }
     }
 
     /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size has invalidated the anchor, or the
@@ -85,6 +96,10 @@ impl Cluster {
         {
             self.lose_track(node);
             self.forget_missing(node);
+            node.prefix()
+                .recorded
+                .values()
+                .for_each(|it| self.facts(&it.entry.state).has_lost_records = true);
         }
     }
 
@@ -92,7 +107,11 @@ impl Cluster {
     pub fn excuse_record(&self, at: usize) {
         let (node, mut truth) = (self.node(at), self.truth.borrow_mut());
         truth.was_limited = node.config.keep_segments.is_some() && !node.run.has_reloaded;
-        truth.has_lost_pin = node.run.has_reloaded && !node.has_pin() && node.has_invalid_anchor();
+        truth.has_lost_pin = false;
+        drop(truth);
+        if node.run.has_reloaded && !node.has_pin() && node.has_invalid_anchor() {
+            self.lose_pin(&node);
+        }
     }
 
     /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may
@@ -100,6 +119,21 @@ impl Cluster {
     pub fn excuse_failed_sync(&self, at: usize, folder: &Path) {
         let slot = self.node(at).all().find(|slot| files::slot_folder(&slot.name()) == folder);
         slot.into_iter().for_each(|slot| self.facts(&slot.state).may_move_back = true);
+    }
+
+    /// A file could not be read. If that is a tag which the takeover goes by, the slot loses what no record says of it: its
+    /// highest position, and, if no record names it at all and the node crashes, its place among this node's own slots.
+    pub fn excuse_failed_read(&self, at: usize, path: &Path) {
+        let node = self.node(at);
+        let slot = node.all().find(|slot| files::slot_folder(&slot.name()).join("slotguard.tag") == path);
+        let is_taking_over = node.is_primary() && node.run.memory.shared.takeover.phase() != Phase::Done;
+        let Some(slot) = slot.filter(|_| is_taking_over) else { return };
+        let mut entries = node.wal.entries_of(&slot.state).peekable();
+        if entries.peek().is_none() {
+            self.truth.borrow_mut().owed.retain(|_, owed| *owed != slot.state.database);
+        }
+        let mut facts = self.facts(&slot.state);
+        facts.may_move_back |= facts.has_confirmed_backwards;
     }
 
     /// The last primary has been started, in any role.
@@ -113,6 +147,10 @@ impl Cluster {
         let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));
         if node.find(&ANCHOR).is_none() && !has_state_file && !self.truth.borrow().has_dropped_anchor {
             self.forget_missing(&node);
+            for slot in node.all() {
+                let mut facts = self.facts(&slot.state);
+                facts.has_lost_track |= facts.has_overshot;
+            }
             // An anchor that could not be saved may have stood in for the pin.
             self.truth.borrow_mut().has_lost_pin |= !node.has_pin();
         }
@@ -127,6 +165,12 @@ impl Cluster {
         self.lose_track(&node);
         if node.has_invalid_anchor() {
             self.forget_missing(&node);
+        }
+        // A copy is saved lazily, and only the library brings it up to the catalog that is left.
+        for slot in node.all().filter(|slot| slot.state.is_usable() && slot.state.plugin == PLUGIN) {
+            let is_gone = slot.state.restart <= node.end()
+                && self.check_catalog(&node, &slot.state, node.end()).is_err();
+            self.facts(&slot.state).may_lack_catalog |= is_gone;
         }
         drop(node);
         // Later such a copy would look like one that has been read from.

@@ -2,7 +2,7 @@
 //! each step. docs/testing.md says what is modelled and what is left out.
 //!
 //! `SEED=n` replays one history and prints it, with the safeguard `MISTAKE` taken out if that is set.
-//! `SEEDS=n` says how many histories to run.
+//! `SEEDS=n` says how many histories to run, and `FIRST_SEED` where to begin.
 
 mod checkpoints;
 mod cluster;
@@ -121,9 +121,9 @@ fn every_history_keeps_the_promises() {
         simulate(seed, env::var("MISTAKE").ok().map(known), true).unwrap();
         return;
     }
-    let seeds = number("SEEDS").unwrap_or(SEEDS);
+    let (first, seeds) = (number("FIRST_SEED").unwrap_or(0), number("SEEDS").unwrap_or(SEEDS));
     let (mut counts, mut failures) = (BTreeMap::<_, u64>::new(), Vec::new());
-    for seed in 0..seeds {
+    for seed in first..first + seeds {
         match simulate(seed, None, false) {
             Ok(cluster) => {
                 cluster.counts.take().into_iter().for_each(|(what, n)| *counts.entry(what).or_default() += n)

@@ -366,7 +366,10 @@ impl WalSources for Process<'_> {
 
 impl Files for Process<'_> {
     fn read_file(&self, path: &Path, _: usize) -> io::Result<Vec<u8>> {
-        self.fallible("read a file")?.disk.read(path)
+        self.fallible("read a file")
+            .inspect_err(|_| self.cluster.excuse_failed_read(self.at, path))?
+            .disk
+            .read(path)
     }
 
     fn file_exists(&self, path: &Path) -> io::Result<bool> {

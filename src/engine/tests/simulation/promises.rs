@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::panic;
 use std::path::Path;
+use std::rc::Rc;
 
 use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
@@ -12,6 +13,8 @@ use slotguard_model::reason::Reason;
 use slotguard_model::record::Entry;
 use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
 use slotguard_model::status::StatusRows;
+use slotguard_model::stored::Stored;
+use slotguard_model::tag::Tag;
 
 use crate::cluster::{Cluster, tell};
 use crate::consumers::snapshot_at;
@@ -20,7 +23,7 @@ use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
 use crate::users::{GUARDED, PLUGIN};
-use crate::wal::{Content, Position, Prefix, mapping_name, widen};
+use crate::wal::{Content, Item, Position, Prefix, mapping_name, widen};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
@@ -106,10 +109,12 @@ impl Cluster {
         Ok(start.expect("it has just been checked"))
     }
 
-    fn check_catalog(&self, node: &Node, state: &SlotState, end: Lsn) -> Checked {
+    pub fn check_catalog(&self, node: &Node, state: &SlotState, end: Lsn) -> Checked {
         let (removed, needed) = (node.wal.up_to(end).removed, node.wal.up_to(state.restart).next_xid);
         let raised = widen(state.catalog_xmin);
-        let is_kept = Some(removed) < raised.max(Some(needed)) || self.facts(state).is_from_standby;
+        let facts = self.facts(state);
+        let is_kept =
+            Some(removed) < raised.max(Some(needed)) || facts.is_from_standby || facts.may_lack_catalog;
         Promise::CatalogIsKept.check(is_kept, || (describe_state(state), removed))
     }
 
@@ -154,7 +159,9 @@ impl Cluster {
                 });
                 insist("in a record: ", checked);
             }
-            if prefix.is_pinned && hold.unpinned.is_none() {
+            // A held slot that a user has dropped is logged until the worker has noticed.
+            let is_given_up = facts.is_dropped && recorded.entry.held.is_some();
+            if prefix.is_pinned && hold.unpinned.is_none() && !is_given_up {
                 insist("in a record: ", self.check_catalog(&node, state, node.wal.end()));
             }
         }
@@ -193,9 +200,15 @@ impl Cluster {
         }
         // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond
         // a fork goes back to its record until replay has caught up.
-        let is_beyond_fork =
-            node.prefix().history.0.get(1).is_some_and(|&(_, fork)| old.state.confirmed > fork);
-        let is_unsure = is_beyond_fork && !node.is_primary() && !node.place(old.index).has_moved;
+        let by_timeline = node.prefix().history.0.get(1).map(|&(_, fork)| fork);
+        let by_records = node.wal.entries_of(&old.state).filter_map(|entry| Some(entry.fork?.lsn));
+        let is_beyond_fork = by_records.chain(by_timeline).any(|fork| old.state.confirmed > fork);
+        // So does one that a crash has left with the tag of the slot before it.
+        let tag = node.disk.read(&files::slot_folder(&old.name()).join("slotguard.tag"));
+        let id = tag.ok().and_then(|bytes| Tag::from_file(&bytes).ok()).map(|tag| tag.id);
+        let is_mistagged = !node.wal.entries_of(&old.state).any(|entry| Some(entry.id) == id);
+        let is_unsure =
+            (is_beyond_fork || is_mistagged) && !node.is_primary() && !node.place(old.index).has_moved;
         node.place(old.index).has_moved |= new.state.confirmed != old.state.confirmed;
         // A former primary's position that no record has is lost in a failover like any other.
         let was_recorded =
@@ -261,7 +274,7 @@ impl Cluster {
     }
 
     /// The gate has let a consumer in, and the server decodes from `slot`.
-    pub fn check_admission(&self, at: usize, slot: &Slot) {
+    pub fn check_admission(&self, at: usize, slot: &Slot, start: Position) {
         let (mut node, state) = (self.node(at), &slot.state);
         let facts = self.facts(state).clone();
         if !GUARDED.contains(&state.name) || !node.is_primary() {
@@ -273,8 +286,9 @@ impl Cluster {
         self.count("consumers let in");
         let owed = self.owed(&state.name).filter(|&owed| !self.facts_of(owed).has_lost_track);
         Promise::NameIsKept.require(owed.is_none_or(|owed| owed == state.database), || (state, owed));
-        Promise::OnlyTheDivergedAreRefused
-            .require(node.has(facts.read) || facts.has_lost_track, || ("let in", facts.read));
+        let is_unknown =
+            facts.has_lost_track || facts.is_from_standby || facts.has_two_consumers || facts.has_overshot;
+        Promise::OnlyTheDivergedAreRefused.require(node.has(start) || is_unknown, || ("let in", start));
         // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server
         // then raises an error.
         if node.can_send_from(state.restart) || !facts.has_lost_track {
@@ -292,14 +306,18 @@ impl Cluster {
     }
 
     /// The gate has refused a consumer for its position. Its operator may then start it afresh.
-    pub fn check_divergence(&self, at: usize, state: &SlotState) {
+    pub fn check_divergence(&self, at: usize, state: &SlotState, start: Position) {
         let (node, mut facts) = (self.node(at), self.facts(state));
         self.count("diverged consumers refused");
         // With no barrier, a standby may have WAL that the consumer has read, but not the record which says
         // that the consumer has passed the last fork.
         let lacks_record = facts.awaited_record.is_some_and(|record| !node.has(record));
-        let is_right = !node.has(facts.read) || facts.may_be_refused || facts.has_lost_track || lacks_record;
-        Promise::OnlyTheDivergedAreRefused.require(is_right, || ("refused", facts.read));
+        let is_right = !node.has(start)
+            || facts.may_be_refused
+            || facts.has_lost_track
+            || facts.is_dropped
+            || lacks_record;
+        Promise::OnlyTheDivergedAreRefused.require(is_right, || ("refused", start));
         if self.once_in(3) {
             facts.read = Position::default();
         }
@@ -310,7 +328,7 @@ impl Cluster {
         let recorded = self.node(at).prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
         let is_recorded = recorded.is_some_and(|recorded| is_same_stream(&recorded, state));
         // A standby's own stream goes on through the promotion, even if a recorded slot has its name.
-        let is_clashing = self.facts(state).is_from_standby
+        let is_clashing = (self.facts(state).is_from_standby || state.plugin == HELD_PLUGIN)
             && recorded.is_some_and(|recorded| recorded.database != state.database);
         Promise::RecordComesFirst
             .require(is_recorded || is_clashing || !GUARDED.contains(&state.name), || (state, recorded));
@@ -331,7 +349,12 @@ impl Cluster {
         Promise::OnlyTheDivergedAreRefused
             .require(node.has(start) || facts.has_lost_track, || ("served", start));
         let needed = node.wal.up_to(range.start).next_xid;
-        let is_excused = facts.is_from_standby || facts.has_lost_track;
+        // A later primary that has not known of the slot can rewrite the catalog, which no standby takes for a conflict.
+        let is_unheld =
+            |item: &Rc<Item>| matches!(item.content, Content::Rewrite(_)) && !item.after.is_pinned;
+        let is_rewritten = node.wal.between(range.end, node.end()).iter().any(is_unheld);
+        let is_excused =
+            facts.is_from_standby || facts.has_lost_track || facts.may_lack_catalog || is_rewritten;
         Promise::CatalogIsKept
             .require(seen.removed < needed || is_excused, || ("served", range, seen.removed));
     }
@@ -392,8 +415,10 @@ impl Cluster {
             matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);
-        // Only a record says where an invalidated slot stood.
-        let is_forgotten = facts.has_outgrown_limit && facts.has_lost_track;
-        is_forgotten || is_pruned || is_rewritten || !node.has_wal_from(restart) || facts.is_from_standby
+        // Only a record says where an invalidated slot stood, or where a new one has found its start.
+        let is_forgotten = (facts.has_outgrown_limit && facts.has_lost_track)
+            || (facts.has_lost_records && valid.clone().any(|entry| entry.state.is_creating()));
+        let is_unpromised = facts.is_from_standby || facts.is_dropped;
+        is_forgotten || is_pruned || is_rewritten || !node.has_wal_from(restart) || is_unpromised
     }
 }

@@ -101,7 +101,7 @@ impl Cluster {
         let local = Some(slots::with_tag(world, slot)).filter(|local| local.is_recorded())?;
         serving::mark(world, &local).ok()?;
         let asked = self.facts(&slot.state).read;
-        let (claim, grant) = self.claim(at, name, Client::FirstClaim)?;
+        let (claim, grant) = self.claim(at, name, Client::FirstClaim(asked, slot.state.database))?;
         let admissions = self.facts(&slot.state).admissions;
         // All before the primary's position is confirmed, so the copy may be moved as far as this node has got.
         let node = world.node();
@@ -276,7 +276,9 @@ impl Cluster {
         let after = world.node().place(index).now.state.confirmed;
         let goes_on = self.calmly(|| stream.served.check(world)).is_ok();
         Promise::PositionNeverMovesBack
-            .require(after >= before || !goes_on, || ("restrained", before, after));
+            .require(after >= before || !goes_on || self.facts(&state).has_overshot, || {
+                ("restrained", before, after)
+            });
         stream.served.note_confirmed(stream.read.lsn);
         stream.confirmed = Some(stream.read);
         ask::nudge(world);
@@ -287,6 +289,7 @@ impl Cluster {
         self.claimed_by(stream)?;
         Promise::NothingIsSkipped.require(self.node(primary).has(position), || ("passed on", position));
         self.count("confirmations passed on");
+        self.facts(&stream.slot.state).has_two_consumers |= stream.is_left_behind;
         self.take_in(primary, stream.slot.name(), position.lsn)
     }
 

@@ -50,6 +50,9 @@ pub struct Facts {
     pub is_from_standby: bool,
     /// Its consumer has confirmed a position beyond the WAL.
     pub has_overshot: bool,
+    pub has_confirmed_backwards: bool,
+    /// Two consumers have confirmed on it. The gate knows only whether one of them has passed a fork.
+    pub has_two_consumers: bool,
     /// Promise 3 cannot be kept for it. Each place that sets this says why.
     pub may_move_back: bool,
     /// Its consumer may be refused though it has not diverged. Each place that sets this says why.
@@ -57,6 +60,10 @@ pub struct Facts {
     /// A primary has had it while slotguard could not read its records. Nobody then brings the slot up to
     /// them, or keeps track of the fork, or knows that the pin was in place.
     pub has_lost_track: bool,
+    /// Records of it have gone with a primary's WAL before they were read.
+    pub has_lost_records: bool,
+    /// Its catalog can have been pruned with slotguard none the wiser. Each place that sets this says why.
+    pub may_lack_catalog: bool,
 }
 
 #[derive(Default)]
@@ -97,8 +104,10 @@ impl Cluster {
     }
 
     pub fn note_copy(&self, source: &SlotState, copy: &SlotState) {
-        let Facts { starts, is_from_standby, may_stop_short, .. } = self.facts(source).clone();
-        *self.facts(copy) = Facts { starts, is_from_standby, may_stop_short, ..Facts::default() };
+        let Facts { starts, is_from_standby, may_stop_short, may_lack_catalog, .. } =
+            self.facts(source).clone();
+        *self.facts(copy) =
+            Facts { starts, is_from_standby, may_stop_short, may_lack_catalog, ..Facts::default() };
     }
 
     pub fn note_created(&self, node: &Node, state: &SlotState) {

@@ -181,7 +181,13 @@ impl Item {
             Content::Rewrite(_) => CatalogEvent::Rewritten { database: 0 },
             Content::Mapping => {
                 let (file_name, lsn) = (mapping_name(self.start), self.start);
-                CatalogEvent::Mapping(Mapping { file_name, lsn, offset: 0, bytes: b"mapping" })
+                CatalogEvent::Mapping(Mapping {
+                    file_name,
+                    lsn,
+                    rewritten: file(self.after.catalog_file),
+                    offset: 0,
+                    bytes: b"mapping",
+                })
             }
             _ => return None,
         })
