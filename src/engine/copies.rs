@@ -81,6 +81,15 @@ impl Target {
         local.tag() != Some(&self.tag) || !(is_moved_forward || self.state == *old)
     }
 
+    /// Comes before a save. A slot does not say which timeline its position is on, so this node must not be able to take
+    /// another way before it gets there again after a crash.
+    fn bind_recovery(&self, world: &dyn World) -> Result<(), Fault> {
+        match self.state.confirmed.get().filter(|_| world.in_recovery()) {
+            Some(confirmed) => world.flush_wal(confirmed.min(world.end_of_wal())),
+            None => Ok(()),
+        }
+    }
+
     fn write_tag(&self, world: &dyn World, slot: &Slot) -> Result<(), Fault> {
         tags::update(world, slot, |tag| tag.clone_from(&self.tag))
     }
@@ -88,6 +97,7 @@ impl Target {
     /// Makes the slot. A crash or an error on the way leaves none.
     pub fn create(&self, world: &dyn World) -> Result<Slot, Fault> {
         world.failpoint("copy_create")?;
+        self.bind_recovery(world)?;
         let mut prepare =
             |slot: &Slot| self.write_tag(world, slot).and_then(|()| world.failpoint("copy_persist"));
         let slot =
@@ -114,6 +124,7 @@ impl Target {
         if self.needs_saving(local) {
             world.recompute_horizons();
             world.failpoint("copy_save")?;
+            self.bind_recovery(world)?;
             world.save_slot(&new)?;
             // The tag comes last. Beside another slot's state, it would pass that off as a copy that is ahead.
             self.write_tag(world, &new)?;

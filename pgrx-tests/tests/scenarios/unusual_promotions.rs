@@ -6,7 +6,7 @@ use std::fs::{self, File};
 use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
 use crate::divergence::write_past;
-use crate::fixtures::{guarded_pair, sync, wait_copy_current};
+use crate::fixtures::{create_unrecorded, guarded_pair, sync, wait_copy_current};
 use crate::held_fixtures::consume_once_admitted;
 use crate::lease_fixtures::SHORT_WINDOW;
 use crate::wal_files::{Archive, move_on, write_segments};
@@ -79,6 +79,23 @@ fn a_lone_primary_is_promoted_again_after_a_crash_amid_the_takeover() {
     a.promote();
 
     assert_delivers_the_rest(&a);
+}
+
+#[test]
+fn a_slot_that_a_full_disk_has_left_untagged_is_the_nodes_own_when_that_is_promoted_again() {
+    let cluster = Cluster::new();
+    let a = cluster.primary("a");
+    a.arm("tag_write", "enospc");
+    create_unrecorded(&a, "s");
+    a.wait_reason("s", "error");
+    a.write(1..=3);
+    a.kill();
+    a.disarm("tag_write");
+
+    start_as_standby(&a);
+    a.promote();
+
+    assert_eq!(consume_once_admitted(&a, "s"), [1, 2, 3]);
 }
 
 /// Replay at the second start would invalidate the copy as it was last saved, and no longer knows it for a copy.

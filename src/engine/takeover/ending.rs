@@ -150,6 +150,13 @@ impl Ending {
         let held = local.tag().and_then(|tag| tag.held);
         match (copy::owner(local, &self.replayed, false), inherited, held) {
             (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
+            // This node made it as the primary, and could log it but not tag it.
+            (Owner::User, Some(entry), _)
+                if entry.id == SlotId::UNKNOWN
+                    && entry.state == SlotState { confirmed: Lsn::NONE, ..*local.state() } =>
+            {
+                self.unrecorded(world, local, entry.unpinned())
+            }
             (Owner::User, Some(_), _) => clash(),
             (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
             (_, Some(inherited), Some(entry)) => self.as_it_is(world, local, entry, inherited.unpinned()),
@@ -326,12 +333,7 @@ impl Ending {
 
     /// A slot of which nothing is known but its own state.
     fn unrecorded(&self, world: &dyn World, local: &LocalSlot, unpinned: Option<Unpinned>) -> Plan {
-        let mut entry = recorder::entry(world, local, true);
-        // Had the copy got that far in this history, the record that took it there would have been read.
-        if local.tagged.is_copy() && self.replayed.has_read_all() && entry.state.confirmed > self.history_end
-        {
-            entry.held = Some(Hold { beyond: Some(self.history_end), unpinned: None });
-        }
+        let entry = recorder::entry(world, local, true);
         let id = local.tagged.id().map_or_else(|| world.random().map(SlotId), Ok);
         id.and_then(|id| with_own_snapshot(world, Entry { id, fork: entry.fork.or(self.fork), ..entry }))
             .map_or_else(Plan::Undecided, |entry| self.as_it_is(world, local, entry, unpinned))

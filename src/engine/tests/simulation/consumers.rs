@@ -256,7 +256,8 @@ impl Cluster {
     /// Gives the slot `state`, and has it restart at the last snapshot that is both confirmed and decoded.
     pub fn move_slot(&self, node: &mut Node, index: usize, mut state: SlotState, sent: Lsn) -> SlotState {
         let decoded = node.wal.between(Lsn(state.restart.0 + RECORD), state.confirmed.min(sent));
-        let point = decoded.iter().rfind(|item| item.content == Content::RunningXacts);
+        let point =
+            decoded.iter().rfind(|item| item.content == Content::RunningXacts && state.restart != Lsn::NONE);
         let point = point.map(|item| (item.start, narrow(item.after.next_xid)));
         if let Some((restart, catalog_xmin)) = point {
             self.note_restart(node, &SlotState { restart, catalog_xmin, ..state }, true);

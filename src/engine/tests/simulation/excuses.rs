@@ -1,17 +1,21 @@
 //! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from
 //! what happened to the node, and loosens the checks only for the slots that were there at the time.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
 use slotguard_model::slot::{ANCHOR, PIN, Slot};
-use slotguard_model::{Lsn, Xid};
+use slotguard_model::{Lsn, Name, Xid};
 
 use crate::cluster::{Cluster, NODES, tell};
 use crate::node::Node;
 use crate::users::PLUGIN;
 use crate::wal::{Content, Item, SEGMENT};
+
+pub fn tag_path(slot: &Name) -> PathBuf {
+    files::slot_folder(slot).join("slotguard.tag")
+}
 
 /// The first record of each failover that no slotguard record has followed.
 fn unrecorded_failovers(node: &Node) -> impl Iterator<Item = &Item> {
@@ -125,7 +129,7 @@ impl Cluster {
     /// highest position, and, if no record names it at all and the node crashes, its place among this node's own slots.
     pub fn excuse_failed_read(&self, at: usize, path: &Path) {
         let node = self.node(at);
-        let slot = node.all().find(|slot| files::slot_folder(&slot.name()).join("slotguard.tag") == path);
+        let slot = node.all().find(|slot| tag_path(&slot.name()) == path);
         let is_taking_over = node.is_primary() && node.run.memory.shared.takeover.phase() != Phase::Done;
         let Some(slot) = slot.filter(|_| is_taking_over) else { return };
         let mut entries = node.wal.entries_of(&slot.state).peekable();
@@ -150,6 +154,7 @@ impl Cluster {
             for slot in node.all() {
                 let mut facts = self.facts(&slot.state);
                 facts.has_lost_track |= facts.has_overshot;
+                facts.has_lost_records = true;
             }
             // An anchor that could not be saved may have stood in for the pin.
             self.truth.borrow_mut().has_lost_pin |= !node.has_pin();
@@ -196,20 +201,25 @@ impl Cluster {
         // and to a former primary of that timeline whose slots are still tagged as its own.
         let is_hidden = unrecorded_failovers(&node).any(|item| item.content == Content::ShutdownCheckpoint);
         let is_noticed = begins_timeline && node.config.has_library;
-        let is_like_restart = !is_noticed && node.last_led == Some(node.prefix().timeline());
+        let is_like_restart =
+            !is_noticed && (node.last_led == Some(node.prefix().timeline()) || node.find(&ANCHOR).is_none());
         if is_hidden || is_like_restart || node.has_invalid_anchor() {
             self.lose_track(&node);
         }
         for slot in node.all().filter(|_| self.leader.get() != at) {
             let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
-            // A former primary's slot whose tag never reached the disk looks like a user's.
-            let is_tagged = node.disk.read(&files::slot_folder(&slot.name()).join("slotguard.tag")).is_ok();
+            let is_tagged = node.is_tagged(&slot.name());
             self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
         }
     }
 }
 
 impl Node {
+    /// A former primary's slot whose tag never reached the disk looks like a user's.
+    pub fn is_tagged(&self, slot: &Name) -> bool {
+        self.disk.read(&tag_path(slot)).is_ok()
+    }
+
     fn has_invalid_anchor(&self) -> bool {
         self.find(&ANCHOR).is_some_and(|anchor| !anchor.state.is_valid())
     }

@@ -19,6 +19,7 @@ use slotguard_model::tag::Tag;
 use crate::cluster::{Cluster, tell};
 use crate::consumers::snapshot_at;
 use crate::disk::MAPPINGS;
+use crate::excuses::tag_path;
 use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
@@ -204,7 +205,7 @@ impl Cluster {
         let by_records = node.wal.entries_of(&old.state).filter_map(|entry| Some(entry.fork?.lsn));
         let is_beyond_fork = by_records.chain(by_timeline).any(|fork| old.state.confirmed > fork);
         // So does one that a crash has left with the tag of the slot before it.
-        let tag = node.disk.read(&files::slot_folder(&old.name()).join("slotguard.tag"));
+        let tag = node.disk.read(&tag_path(&old.name()));
         let id = tag.ok().and_then(|bytes| Tag::from_file(&bytes).ok()).map(|tag| tag.id);
         let is_mistagged = !node.wal.entries_of(&old.state).any(|entry| Some(entry.id) == id);
         let is_unsure =
@@ -280,6 +281,7 @@ impl Cluster {
         if !GUARDED.contains(&state.name) || !node.is_primary() {
             let is_own = node.is_primary()
                 || node.place(slot.index).is_users
+                || !node.is_tagged(&state.name)
                 || !self.is_recorded_anywhere(&node, state);
             return Promise::NothingIsSkipped.require(is_own, || ("a copy is read on a standby", state));
         }
@@ -291,7 +293,7 @@ impl Cluster {
         Promise::OnlyTheDivergedAreRefused.require(node.has(start) || is_unknown, || ("let in", start));
         // A checkpoint can invalidate the anchor and remove the WAL while a copy is being made. The server
         // then raises an error.
-        if node.can_send_from(state.restart) || !facts.has_lost_track {
+        if !facts.has_lost_track || (node.can_send_from(state.restart) && !facts.has_overshot) {
             insist("let in: ", self.check_decoding(&node, state));
         }
         let recorded = node.prefix().recorded.get(&state.name).map(|recorded| recorded.entry.state);
@@ -412,7 +414,8 @@ impl Cluster {
                 .filter(|it| it.entry.state.database == invalid.database);
             was_unpinned |= recorded.is_some_and(|it| it.entry.unpinned().is_some());
             let is_held = item.after.is_pin_known && recorded.is_some() && !was_unpinned && !was_unvouched;
-            matches!(item.content, Content::Rewrite(_)) && (!is_held || facts.has_lost_track)
+            matches!(item.content, Content::Rewrite(_))
+                && (!is_held || facts.has_lost_track || facts.has_lost_records)
         });
         let is_pruned = Some(node.prefix().removed) >= widen(catalog_xmin);
         // Only a record says where an invalidated slot stood, or where a new one has found its start.

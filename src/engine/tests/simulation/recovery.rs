@@ -275,6 +275,15 @@ impl Cluster {
             if node.min_recovery <= fork && source.wal.whole().timeline() > node.wal.whole().timeline() {
                 tell!(self, at, "leaves its timeline at {fork}");
                 node.wal.cut(fork);
+                // With or without slotguard, a user's own slot is then of no use.
+                let undone = node
+                    .slots
+                    .iter()
+                    .flatten()
+                    .filter(|slot| slot.is_users && slot.now.state.confirmed > fork);
+                for index in undone.map(|slot| slot.now.index).collect::<Vec<_>>() {
+                    node.remove_slot(index);
+                }
                 node.segments.retain(|&segment| segment <= segment_of(fork));
             } else {
                 tell!(self, at, "is rewound to {redo}");
