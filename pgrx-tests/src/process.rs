@@ -93,8 +93,7 @@ impl Process {
     }
 
     pub fn children(self) -> Vec<Process> {
-        let stats = all_processes().expect("read /proc").filter_map(|process| process.ok()?.stat().ok());
-        stats.filter(|stat| stat.ppid == self.pid()).map(|stat| Process::new(stat.pid)).collect()
+        children_of(&[self])
     }
 
     fn is_still(self) -> bool {
@@ -110,19 +109,25 @@ impl Process {
     }
 
     /// Stops this process and all below it, and lists them, parents first.
-    fn freeze(self, frozen: &mut Vec<Process>) {
-        // It fails only for a process that has just gone, as do the other signals here.
-        let _ = kill_process(self.0, Signal::STOP);
-        poll(PATIENCE, || self.is_still().then_some(()));
-        frozen.push(self);
-        let children = self.children();
-        for child in &children {
-            let _ = kill_process(child.0, Signal::STOP);
+    fn freeze(self) -> Vec<Process> {
+        let (mut frozen, mut generation) = (Vec::new(), vec![self]);
+        while !generation.is_empty() {
+            for process in &generation {
+                // It fails only for a process that has just gone, as do the other signals here.
+                let _ = kill_process(process.0, Signal::STOP);
+            }
+            poll(PATIENCE, || generation.iter().all(|process| process.is_still()).then_some(()));
+            frozen.extend(&generation);
+            generation = children_of(&generation);
         }
-        for child in children {
-            child.freeze(frozen);
-        }
+        frozen
     }
+}
+
+fn children_of(parents: &[Process]) -> Vec<Process> {
+    let stats = all_processes().expect("read /proc").filter_map(|process| process.ok()?.stat().ok());
+    let is_child = |stat: &Stat| parents.iter().any(|parent| parent.pid() == stat.ppid);
+    stats.filter(is_child).map(|stat| Process::new(stat.pid)).collect()
 }
 
 #[must_use = "dropping it lets the process go on"]
@@ -206,8 +211,7 @@ impl Drop for Program {
         if self.exit_status().is_some() {
             return;
         }
-        let mut frozen = Vec::new();
-        self.process().freeze(&mut frozen);
+        let frozen = self.process().freeze();
         for process in frozen.iter().rev() {
             let _ = kill_process(process.0, Signal::KILL);
         }
