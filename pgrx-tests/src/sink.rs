@@ -63,6 +63,11 @@ impl Sink {
         self.position
     }
 
+    /// Those of all the transactions that it has got, with the markers.
+    pub fn keys(&self) -> &[i64] {
+        &self.keys
+    }
+
     pub fn hang_up(&mut self) {
         self.stream = None;
     }

@@ -27,7 +27,6 @@ const DATABASE: u32 = 1;
 const SAVE_SOON: Duration = Duration::from_secs(1);
 const SAVE_EVERY: Duration = Duration::from_secs(30);
 const STATE_FILE: &str = "slotguard.state";
-const AHEAD_FILE: &str = "slotguard.ahead";
 
 /// Where the state file lies: in the anchor's folder, or, on a primary that holds slots and has no room for an
 /// anchor, beside the slots' folders. The server passes over a plain file there.
@@ -42,16 +41,6 @@ pub fn is_present(world: &dyn World) -> bool {
 
 pub fn find(world: &dyn World) -> Option<Slot> {
     world.find_slot(&ANCHOR).filter(|slot| slot.state.is_anchor())
-}
-
-/// Recovery is ending short of some slot's position, as it can at a recovery target. Once this node has written WAL up
-/// to there, only this empty file tells such a slot from one that has been read while slotguard was not loaded.
-pub fn note_slot_ahead(world: &dyn World) -> Result<(), Fault> {
-    files::replace("state", world, &files::slot_folder(&ANCHOR).join(AHEAD_FILE), &[])
-}
-
-pub fn was_slot_ahead(world: &dyn World) -> bool {
-    find(world).is_some() && world.file_exists(&files::slot_folder(&ANCHOR).join(AHEAD_FILE)).unwrap_or(true)
 }
 
 /// The oldest WAL that a checkpoint would keep for a slot if it began now, by `max_slot_wal_keep_size`. A

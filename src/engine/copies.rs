@@ -1,13 +1,15 @@
 //! Writing a copy: the order of the steps, so that a crash between any two leaves nothing that misleads.
 
+use std::path::PathBuf;
+
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::record::Entry;
 use slotguard_model::slot::{Slot, SlotState};
 use slotguard_model::tag::Tag;
-use slotguard_model::{Lsn, Xid};
+use slotguard_model::{Lsn, Name, Xid};
 
-use crate::tags;
 use crate::world::{Fault, World};
+use crate::{files, tags};
 
 /// See `PerSlot::in_history`.
 pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
@@ -21,6 +23,29 @@ pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
 pub fn history_end(entry: &Entry, by_timelines: Lsn) -> Lsn {
     // Only the record knows of a failover that has begun no timeline, or that the saved state is already beyond.
     entry.fork.map_or(by_timelines, |fork| fork.lsn.min(by_timelines))
+}
+
+fn ahead_path(slot: &Name) -> PathBuf {
+    files::slot_folder(slot).join("slotguard.ahead")
+}
+
+/// Recovery is ending, and at a recovery target that can be short of a copy's position. Such a position is noted in a file.
+/// Once this node has written WAL up to there, nothing else tells the copy from one that has been read from while
+/// slotguard was not loaded.
+pub fn note_those_left_ahead(world: &dyn World) {
+    let end = world.end_of_wal();
+    for state in world.slots().into_iter().map(|slot| slot.state).filter(|state| state.confirmed > end) {
+        if state.is_usable() && tags::read(world, &state.name).tag().is_some_and(Tag::is_recorded) {
+            files::replace("tag", world, &ahead_path(&state.name), &state.confirmed.0.to_le_bytes())
+                .unwrap_or_else(|fault| world.report(&fault));
+        }
+    }
+}
+
+/// Whether the slot may still be where [`note_those_left_ahead`] has found it.
+pub fn was_left_ahead(world: &dyn World, state: &SlotState) -> bool {
+    let noted = files::read(world, &ahead_path(&state.name), size_of::<u64>());
+    noted.ok().is_none_or(|bytes| bytes.is_some_and(|bytes| bytes == state.confirmed.0.to_le_bytes()))
 }
 
 /// What a slot is to become.

@@ -9,13 +9,14 @@
 //! they do not know what this node hands out, and would refuse that consumer after a second failover. This node goes
 //! on testing until the consumer has confirmed a position beyond the fork, as a stream may be only somebody's trial.
 
-use slotguard_model::Lsn;
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::{Lsn, Moment};
 
 use crate::gate::{Claim, Refusal};
 use crate::handed_out::{self, Recipient};
+use crate::timing::TICK;
 use crate::world::{Fault, LogLine, World};
 use crate::{slots, tags};
 
@@ -105,7 +106,7 @@ pub fn pass_fork(world: &dyn World, slot: &Slot, is_consumer: bool) -> Result<()
     let written = tags::adopt(world, slot, |tag| {
         tag.unconfirmed = tag.fork.take_if(|_| is_consumer).or(tag.unconfirmed).filter(|_| world.enabled());
     });
-    if is_consumer && world.enabled() {
+    if written.is_err() && is_consumer && slots::is_guarded(world, &slots::with_tag(world, *slot)) {
         return written;
     }
     warn_if_failed(world, written);
@@ -148,6 +149,8 @@ pub struct Probation {
     messages: usize,
     /// A confirmation that was undone, though it may have been good.
     doubted: Option<Lsn>,
+    /// The client has passed, and this is when the tag could last not be told of that.
+    unwritten_at: Option<Moment>,
 }
 
 pub enum Verdict {
@@ -159,7 +162,15 @@ pub enum Verdict {
 impl Probation {
     pub fn begin(world: &dyn World, local: &LocalSlot, role: u32) -> Option<Probation> {
         let (fork, confirmed) = (tested_fork(world, local)?, local.state().confirmed);
-        Some(Probation { fork, role, confirmed, sent: confirmed, messages: 0, doubted: None })
+        Some(Probation {
+            fork,
+            role,
+            confirmed,
+            sent: confirmed,
+            messages: 0,
+            doubted: None,
+            unwritten_at: None,
+        })
     }
 
     /// The client is being sent `length` bytes for `position`. Some add the two up.
@@ -173,11 +184,21 @@ impl Probation {
         self.messages >= handed_out::REMEMBERED / 2
     }
 
+    /// While the tag has the fork, what the client is sent must go on being remembered.
+    fn pass(&mut self, world: &dyn World, slot: &Slot) -> Verdict {
+        self.unwritten_at = Some(world.now());
+        let forgotten = forget_fork(world, slot).inspect_err(|fault| world.report(fault));
+        forgotten.map_or(Verdict::Undecided, |()| Verdict::Passed(None))
+    }
+
     /// Judges the position that the client has confirmed, which `slot` has now.
     ///
     /// Clients make their own positions of what they get, in more ways than can be known. But a late confirmation
     /// from the old timeline is one position, and a client that reads on confirms a higher one.
     pub fn judge(&mut self, world: &dyn World, slot: &Slot) -> Result<Verdict, Refusal> {
+        if let Some(at) = self.unwritten_at {
+            return Ok(if world.since(at) < TICK { Verdict::Undecided } else { self.pass(world, slot) });
+        }
         let position = slot.state.confirmed;
         if !self.has_read_much() && (position <= self.confirmed || !self.fork.is_passed(position)) {
             self.confirmed = position;
@@ -188,12 +209,7 @@ impl Probation {
         // An operator may have accepted the position meanwhile.
         let is_tested = tested_fork(world, &slots::with_tag(world, *slot)).is_some();
         let outcome = match is_admitted(world, slot, self.fork, self.role, Claim::Confirmation, position) {
-            Ok(is_admitted) if is_admitted || reads_on || !is_tested => {
-                // While the tag has the fork, what the client is sent must go on being remembered.
-                self.confirmed = position;
-                let forgotten = forget_fork(world, slot).inspect_err(|fault| world.report(fault));
-                return Ok(forgotten.map_or(Verdict::Undecided, |()| Verdict::Passed(None)));
-            }
+            Ok(is_admitted) if is_admitted || reads_on || !is_tested => return Ok(self.pass(world, slot)),
             Ok(_) if was_sent => Ok(Verdict::Undecided),
             Ok(_) => {
                 let before = Slot { state: SlotState { confirmed: self.confirmed, ..slot.state }, ..*slot };

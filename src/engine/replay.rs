@@ -13,10 +13,10 @@ use slotguard_model::record::Record;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Timeline, Xid};
 
-use crate::anchor;
 use crate::ask::{self, Ticket};
 use crate::recorder::pin;
 use crate::world::World;
+use crate::{anchor, copies};
 
 /// How long redo waits for the follower to make the anchor.
 const ANCHOR_WITHIN: Duration = Duration::from_secs(2);
@@ -110,8 +110,7 @@ fn move_horizon(world: &dyn World, horizon: Xid) {
     world.recompute_horizons();
 }
 
-/// Redo has ended, and the node is still in recovery. This does not run if there was nothing to redo, so nothing
-/// may depend on it but speed.
+/// Redo has ended, and the node is still in recovery. This does not run if there was nothing to redo.
 pub fn on_end(world: &dyn World) {
     let replay = &world.shared().replay;
     pin::note_unread(world, replay.first.get());
@@ -122,10 +121,7 @@ pub fn on_end(world: &dyn World) {
     if world.enabled() && !anchor::find(world).is_some_and(|anchor| anchor.state.is_valid()) {
         wait_for_follower(world, || !ask::is_running(world));
     }
-    let end = world.end_of_wal();
-    if world.slots().iter().any(|slot| slot.state.is_usable() && slot.state.confirmed > end) {
-        anchor::note_slot_ahead(world).unwrap_or_else(|fault| world.report(&fault));
-    }
+    copies::note_those_left_ahead(world);
     world.recompute_for_every_session();
     replay.has_ended.set(true);
     world.wake_worker();

@@ -59,7 +59,12 @@ pub fn mark_recorded(world: &dyn World, tag: &mut Tag, slot: &Slot) {
 pub fn adopt(world: &dyn World, slot: &Slot, edit: impl FnOnce(&mut Tag)) -> Result<(), Fault> {
     // A copy is saved lazily, and so may be on disk in a state whose catalog is gone. Replay and the takeover make up
     // for that only while its tag says that it is a copy.
-    if !read(world, &slot.name()).tag().is_some_and(|tag| tag.is_recorded_on(world.timeline())) {
+    let may_be_inherited = match read(world, &slot.name()) {
+        Tagged::Yes(tag) => tag.is_recorded() && !tag.is_recorded_on(world.timeline()),
+        Tagged::Unreadable(_) => true,
+        Tagged::No | Tagged::Damaged => false,
+    };
+    if may_be_inherited {
         world.save_slot(slot)?;
     }
     update(world, slot, |tag| {

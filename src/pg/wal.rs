@@ -143,8 +143,14 @@ pub fn history(timeline: Timeline) -> Rc<History> {
 
 /// On a primary, flushes the WAL. On a standby, sees to it that recovery cannot end before `lsn`.
 pub fn flush(lsn: Lsn) {
-    // SAFETY: any process may call it; the callers pass the end of a record that exists.
-    unsafe { pg_sys::XLogFlush(lsn.0) };
+    // SAFETY: any process may call these; the callers pass a position within the WAL.
+    unsafe {
+        // A crashed primary that is started as a standby first replays all of its own WAL. A process that calls
+        // XLogFlush meanwhile finds no minRecoveryPoint, and never updates that again.
+        if pg_sys::GetRecoveryState() != pg_sys::RecoveryState::RECOVERY_STATE_CRASH {
+            pg_sys::XLogFlush(lsn.0);
+        }
+    }
 }
 
 /// Logs and flushes a logical message of no database. Returns the end of the record before it, and

@@ -82,10 +82,15 @@ fn a_slot_is_invalidated_if_a_catalog_was_pruned_that_had_been_rewritten_under_t
     b.wait_ready("s");
     a.configure(&[("shared_preload_libraries", "")]);
     a.restart();
-    a.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
-    a.sql("vacuum pg_publication_rel");
+    // The first round fills the session's caches. Reading other catalogs later would prune those too.
+    for drops in [false, true] {
+        a.sql(format!("select pg_drop_replication_slot(slot_name) from pg_replication_slots where {drops}"));
+        a.sql("vacuum pg_publication_rel");
+        b.catch_up(&a);
+    }
 
-    b.take_over_from(&a);
+    a.kill();
+    b.promote();
 
     b.wait_reason("s", "invalidated");
 }

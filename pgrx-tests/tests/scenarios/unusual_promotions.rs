@@ -126,6 +126,25 @@ fn a_promoted_node_is_promoted_again_after_a_crash_just_as_its_consumer_has_pass
     assert_eq!(consume_once_admitted(&b, "s"), [1]);
 }
 
+/// Such a node begins in crash recovery, where there is no minRecoveryPoint to move.
+#[test]
+fn a_crashed_primary_that_has_become_a_standby_cannot_end_recovery_before_a_saved_copy() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    a.kill();
+    a.configure(&[("bgwriter_lru_maxpages", "0")]);
+    start_as_standby(&a);
+    b.wait_replayed(a.replay_lsn());
+    b.promote();
+    a.follow(&b);
+
+    b.create_slot("late");
+    a.wait_ready("late");
+
+    let bound: Lsn = a.get("select min_recovery_end_lsn from pg_control_recovery()");
+    assert!(bound >= a.confirmed_flush("late"), "{bound}");
+}
+
 /// After the crash the WAL reaches beyond the copy's position, as it would if a consumer had moved the slot there.
 #[test]
 fn a_copy_that_a_recovery_target_has_left_ahead_skips_nothing_after_a_crash() {

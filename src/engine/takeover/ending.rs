@@ -32,8 +32,6 @@ pub struct Ending {
     pub fork: Option<Fork>,
     /// A copy that is ahead of its record and beyond this comes from WAL that this history does not have.
     history_end: Lsn,
-    /// A slot may have been read from as this primary's while slotguard was not loaded.
-    may_have_run_open: bool,
 }
 
 /// What is to become of a name.
@@ -98,15 +96,14 @@ impl Ending {
         let left = history.fork_from(resumed_on).map(|fork| fork.lsn);
         let history_end = left.into_iter().chain(at).min().unwrap_or(Lsn::MAX);
         let fork = by_history.or(same_timeline).filter(|_| inherits);
-        let may_have_run_open = !promoted && !anchor::was_slot_ahead(world);
-        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end, may_have_run_open }
+        Ending { replayed, promoted, inherits, at, latest_at, fork, history_end }
     }
 
     /// What the records leave unknown of the catalog before this node took over.
     fn unpinned(&self) -> Option<Unpinned> {
         let Some(at) = self.latest_at else {
             // The records that are lost may have been this node's own, of a time when nothing held the catalog.
-            let from = self.replayed.unpinned_from(Lsn::NONE).filter(|_| !self.replayed.has_read_all())?;
+            let from = self.replayed.unpinned_from(Lsn::MAX).filter(|_| !self.replayed.has_read_all())?;
             return Some(Unpinned { from, until: None });
         };
         Some(Unpinned { from: self.replayed.unpinned_from(at)?.min(at), until: Some(at) })
@@ -149,14 +146,15 @@ impl Ending {
         // After a crash, the tag may know more of the slot than any record does.
         let held = local.tag().and_then(|tag| tag.held);
         match (copy::owner(local, &self.replayed, false), inherited, held) {
-            (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             // This node made it as the primary, and could log it but not tag it.
-            (Owner::User, Some(entry), _)
-                if entry.id == SlotId::UNKNOWN
+            (_, Some(entry), _)
+                if local.tagged == Tagged::No
+                    && entry.id == SlotId::UNKNOWN
                     && entry.state == SlotState { confirmed: Lsn::NONE, ..*local.state() } =>
             {
                 self.unrecorded(world, local, entry.unpinned())
             }
+            (Owner::Managed, Some(entry), _) => self.plan_copy(world, local, entry, recorded),
             (Owner::User, Some(_), _) => clash(),
             (Owner::Managed, None, _) if self.is_dropped(held) => Plan::Drop,
             (_, Some(inherited), Some(entry)) => self.as_it_is(world, local, entry, inherited.unpinned()),
@@ -205,7 +203,7 @@ impl Ending {
         let copied_up_to =
             self.at.map(|at| recorded.map_or(at, |recorded| recorded.entry.state.confirmed.max(at)));
         // Nobody has used it since the server started, so beyond that point it is a copy that a recovery target left ahead.
-        let was_open = (self.may_have_run_open && state.confirmed <= world.redo()) || !world.enabled();
+        let was_open = (!self.promoted && state.confirmed <= world.redo()) || !world.enabled();
         // A recovery target can leave a copy far ahead. The takeover may have said so, and crashed before it set it back.
         let is_held_here = recorded.is_some_and(|it| it.entry.held.is_some())
             && self.replayed.newest().is_some_and(|newest| newest.timeline == world.timeline())
@@ -213,7 +211,8 @@ impl Ending {
         let has_been_used = was_open
             && !is_disguised
             && !is_held_here
-            && copied_up_to.is_some_and(|end| state.confirmed > end);
+            && copied_up_to.is_some_and(|end| state.confirmed > end)
+            && !(world.enabled() && copies::was_left_ahead(world, state));
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
             Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))

@@ -128,13 +128,14 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
         client::serve(decoding, false);
         wait::pause_for_socket(None, wait::Awaited::Standbys, rest);
     }
-    let mut wait =
-        Wait::new(if stream::is_logical() { Waiter::Streaming(decoding) } else { Waiter::Command });
+    let waiter = if stream::is_logical() { Waiter::Streaming(decoding) } else { Waiter::Command };
     if end > session.fork {
         // An advance that JIT has compiled has not been tested, and its target is not known.
         if decoding.is_fast_forward() && !commands::moves_slot() {
             positions::check(&with_tag(NODE, slot), Claim::Advance, end);
         }
+        // This wait does not count toward barrier_timeout.
+        let mut wait = Wait::new(waiter);
         while let Err(fault) =
             divergence::pass_fork(NODE, &slot, stream::is_logical() || commands::moves_slot())
         {
@@ -146,6 +147,7 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
         (session.fork, session.stamp) = (Lsn::MAX, None);
     }
     SESSION.set(Some(session));
+    let mut wait = Wait::new(waiter);
     while !stream::client_is_done() {
         let now = stamp();
         if session.stamp != Some(now) {

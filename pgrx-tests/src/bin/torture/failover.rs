@@ -13,10 +13,16 @@ use crate::trouble::Suffering;
 
 const LAST_READ: Duration = Duration::from_millis(10);
 
+pub struct Fork {
+    pub lsn: Lsn,
+    /// A consumer that has a higher key has been let in after this fork.
+    pub last_key: i64,
+}
+
 /// What has happened, as far as it bears on what is owed.
 pub struct Failover {
-    /// The first, if there were two.
-    pub fork: Lsn,
+    /// One for each promotion.
+    pub forks: Vec<Fork>,
     /// Each of the three nodes, and how long its log was before it.
     pub logged: [(Node, usize); 3],
     pub subscriber_logged: usize,
@@ -66,7 +72,7 @@ impl Rig<'_> {
             (is_covered && !matches!(round.trouble, Trouble::Crash(_)), Some(suffering))
         };
         let mut failover = Failover {
-            fork: self.primary.fork(),
+            forks: vec![self.fork()],
             logged,
             subscriber_logged,
             must_be_covered,
@@ -152,6 +158,10 @@ impl Rig<'_> {
         self.lose_primary();
     }
 
+    fn fork(&self) -> Fork {
+        Fork { lsn: self.primary.fork(), last_key: self.load.last_number }
+    }
+
     fn lose_primary(&mut self) {
         // What was on its way counts as delivered.
         self.read(LAST_READ);
@@ -180,7 +190,7 @@ impl Rig<'_> {
         let standby = self.standbys[sibling].clone();
         // Without the history file, the sibling would pick the same timeline.
         wait_until("the sibling streams", || walsender(&self.primary, &standby).is_some());
-        standby.wait_replayed(Lsn(failover.fork.0 + 1));
+        standby.wait_replayed(Lsn(failover.forks[0].lsn.0 + 1));
         if self.setup.has_long_window() {
             self.primary.sql("select slotguard.sync()");
             standby.catch_up(&self.primary);
@@ -196,6 +206,7 @@ impl Rig<'_> {
             self.primary.start();
             self.primary.promote();
         }
+        failover.forks.push(self.fork());
         failover.is_undisturbed = false;
         tally.count("second promotions");
     }

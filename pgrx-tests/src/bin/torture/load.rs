@@ -19,7 +19,7 @@ struct Session {
 #[derive(Default)]
 pub struct Load {
     sessions: [Session; SESSIONS],
-    last_number: i64,
+    pub last_number: i64,
     prepared: BTreeMap<String, Vec<i64>>,
     /// For each key, a position that its commit record does not precede.
     committed_after: BTreeMap<i64, Lsn>,
@@ -27,6 +27,8 @@ pub struct Load {
     slot_work: [Option<Pending>; PASSING_SLOTS],
     /// The passing slots that may have been dropped since this was last cleared.
     pub dropped: BTreeSet<String>,
+    /// The position of each passing slot whose last work has returned one.
+    pub told: BTreeMap<String, Lsn>,
 }
 
 pub fn passing_slot(number: usize) -> String {
@@ -41,7 +43,8 @@ impl Load {
 
     /// The primary has gone, and the sessions with it.
     pub fn disconnect(&mut self) {
-        (self.sessions, self.slot_work) = Default::default();
+        self.sessions = Default::default();
+        (0..PASSING_SLOTS).for_each(|number| self.finish(number));
     }
 
     fn number(&mut self) -> i64 {
@@ -128,7 +131,7 @@ impl Load {
 
     pub fn renew_slot(&mut self, primary: &Node, number: usize) {
         let name = passing_slot(number);
-        let create = format!("select pg_create_logical_replication_slot('{name}', 'test_decoding')");
+        let create = format!("select lsn from pg_create_logical_replication_slot('{name}', 'test_decoding')");
         self.drop_slot(primary, number, &create);
     }
 
@@ -141,7 +144,8 @@ impl Load {
 
     pub fn advance_slot(&mut self, primary: &Node, number: usize) {
         let name = passing_slot(number);
-        let sql = format!("select pg_replication_slot_advance('{name}', pg_current_wal_flush_lsn())");
+        let sql =
+            format!("select end_lsn from pg_replication_slot_advance('{name}', pg_current_wal_flush_lsn())");
         self.work_on_slot(primary, number, sql);
     }
 
@@ -150,21 +154,33 @@ impl Load {
         if self.slot_work.iter_mut().flatten().any(|work| !work.is_done()) {
             self.commit_all(primary);
         }
-        for (number, work) in self.slot_work.iter_mut().enumerate() {
-            work.take().into_iter().for_each(|work| finish(number, work));
-        }
+        (0..PASSING_SLOTS).for_each(|number| self.finish(number));
     }
 
     /// Does nothing while earlier work on the slot goes on.
     fn work_on_slot(&mut self, primary: &Node, number: usize, sql: String) {
-        let work = &mut self.slot_work[number];
-        work.take_if(Pending::is_done).into_iter().for_each(|done| finish(number, done));
-        work.get_or_insert_with(|| primary.spawn(sql));
+        if self.slot_work[number].as_mut().is_none_or(Pending::is_done) {
+            self.finish(number);
+            self.told.remove(&passing_slot(number));
+            self.slot_work[number] = Some(primary.spawn(sql));
+        }
     }
-}
 
-fn finish(slot: usize, mut work: Pending) {
-    if let Err(error) = work.finish() {
-        assert!(EXPECTED_OF_SLOTS.contains(&error.sqlstate()), "{}: {error}", passing_slot(slot));
+    fn finish(&mut self, number: usize) {
+        let slot = passing_slot(number);
+        match self.slot_work[number].take().map(|mut work| work.finish()) {
+            None => {}
+            Some(Ok(rows)) => {
+                // A drop returns no position.
+                let position = rows.last().and_then(|row| row.at::<String>(0).parse().ok());
+                self.told.extend(position.map(|position| (slot, position)));
+            }
+            Some(Err(error)) => {
+                assert!(
+                    error.is_disconnect() || EXPECTED_OF_SLOTS.contains(&error.sqlstate()),
+                    "{slot}: {error}"
+                )
+            }
+        }
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! - The sink and the subscriber have each of the new primary's rows once, and no other. Only with the barrier off, or
 //!   after a failover in doubt, may one have read beyond the fork instead, and it is then refused.
-//! - A slot that was shown ready is there, and each slot that is there delivers all that it owes.
+//! - A slot that was shown ready is there. So is one whose creation has returned, if the failover can have lost nothing.
+//!   None stands further on than its user was told, and each slot that is there delivers all that it owes.
 //! - No slot that had a start is invalidated, or stays held, since no fault removes WAL or catalog rows that a slot needs.
 //! - A promotion within the lease is not in doubt. If nothing disturbs it, no consumer is refused even once.
 
@@ -11,7 +12,7 @@ use std::{fmt, mem, panic};
 
 use slotguard_tests::{Comparison, Error, Lsn, Node, PATIENCE, Sink, Verdict, poll, wait_for, wait_until};
 
-use crate::failover::Failover;
+use crate::failover::{Failover, Fork};
 use crate::load::passing_slot;
 use crate::rig::{Rig, SINK};
 use crate::schedule::PASSING_SLOTS;
@@ -144,7 +145,7 @@ impl Rig<'_> {
         self.judge_subscriber(failover, tally);
     }
 
-    fn judge_slots(&self, failover: &Failover, promises: &Promises, tally: &mut Tally) {
+    fn judge_slots(&mut self, failover: &Failover, promises: &Promises, tally: &mut Tally) {
         let log: String = failover.logged.iter().map(|(node, length)| node.log_since(*length)).collect();
         for slot in self
             .primary
@@ -162,8 +163,18 @@ impl Rig<'_> {
             Check::NothingDestroyed
                 .require(present.contains(slot), format_args!("{slot} was ready, and is gone"));
         }
+        let may_have_lost = self.may_have_lost(failover);
+        self.load.told.retain(|slot, _| present.contains(slot) || !may_have_lost);
+        for slot in self.load.told.keys() {
+            Check::NothingDestroyed
+                .require(present.contains(slot), format_args!("{slot} was made, and is gone"));
+        }
         for slot in (0..PASSING_SLOTS).map(passing_slot).filter(|slot| present.contains(slot)) {
-            let position = self.primary.confirmed_flush(&slot);
+            let (position, told) = (self.primary.confirmed_flush(&slot), self.load.told.get(&slot));
+            Check::NoLoss.require(
+                told.is_none_or(|&told| position <= told),
+                format_args!("{slot} has skipped to {position}"),
+            );
             let owed = |key| self.load.is_owed(key, position);
             tally.require_exact(&slot, Sink::peeking(&slot).judge_owing(&self.primary, owed));
         }
@@ -175,7 +186,7 @@ impl Rig<'_> {
         let refusals = self.refusals.take().unwrap_or_default();
         let is_diverged =
             matches!(&verdict.error, Some(Error::Server(notice)) if notice.message.contains(DIVERGED));
-        if is_diverged && self.may_diverge(failover, self.sink.position()) {
+        if is_diverged && self.may_diverge(failover, self.sink.position(), self.sink.keys()) {
             tally.count("diverged consumers refused");
             self.drop_when_released(SINK);
             return self.new_sink();
@@ -202,8 +213,10 @@ impl Rig<'_> {
                 .require(refusal.is_none() || failover.may_refuse(), format_args!("{refusal:?}"));
         }
         let position = subscriber.get("select max(remote_lsn) from pg_replication_origin_status");
-        Check::NoRefusal
-            .require(self.may_diverge(failover, position), format_args!("the subscriber, at {position}"));
+        Check::NoRefusal.require(
+            self.may_diverge(failover, position, &subscriber.keys()),
+            format_args!("the subscriber, at {position}"),
+        );
         tally.count("diverged consumers refused");
         self.subscriber.start_afresh();
         self.drop_when_released(SUBSCRIPTION);
@@ -211,9 +224,13 @@ impl Rig<'_> {
     }
 
     /// Within the default window nobody is let go, so a node in doubt has lost nothing all the same.
-    fn may_diverge(&self, failover: &Failover, position: Lsn) -> bool {
-        let may_have_lost = !self.setup.barrier || (failover.was_in_doubt && self.setup.has_short_window);
-        may_have_lost && position > failover.fork
+    fn may_have_lost(&self, failover: &Failover) -> bool {
+        !self.setup.barrier || (failover.was_in_doubt && self.setup.has_short_window)
+    }
+
+    fn may_diverge(&self, failover: &Failover, position: Lsn, keys: &[i64]) -> bool {
+        let is_beyond = |fork: &Fork| position > fork.lsn && keys.iter().all(|&key| key <= fork.last_key);
+        self.may_have_lost(failover) && failover.forks.iter().any(is_beyond)
     }
 
     fn drop_when_released(&self, slot: &str) {
