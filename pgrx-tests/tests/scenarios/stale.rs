@@ -75,20 +75,31 @@ fn a_slot_is_invalidated_if_a_catalog_was_pruned_that_had_been_rewritten_under_t
     let cluster = Cluster::new();
     let a = cluster.node("a").set("autovacuum", "off").start();
     a.publish();
-    let b = cluster.standby("b", &a);
+    let (b, link) = cluster.linked_standby("b", &a);
     a.create_slot("s");
     a.sql("drop publication p");
     a.sql("vacuum full pg_publication_rel");
     b.wait_ready("s");
     a.configure(&[("shared_preload_libraries", "")]);
     a.restart();
-    // The first round fills the session's caches. Reading other catalogs later would prune those too.
-    for drops in [false, true] {
-        a.sql(format!("select pg_drop_replication_slot(slot_name) from pg_replication_slots where {drops}"));
-        a.sql("vacuum pg_publication_rel");
-        b.catch_up(&a);
-    }
+    let start = a.flush_wal();
+    b.wait_replayed(start);
+    link.close();
+    let mut session = a.connect();
+    session.sql("vacuum pg_publication_rel");
+    session.sql("select pg_drop_replication_slot(slot_name) from pg_replication_slots");
+    session.sql("vacuum pg_publication_rel");
 
+    // VACUUM goes on to prune pg_class, which would give the damage away.
+    let file: u32 = session.get("select pg_relation_filenode('pg_publication_rel')");
+    let (folder, end) = (a.data().join("pg_wal").display().to_string(), a.flush_wal().to_string());
+    let records = cluster.run("pg_waldump", &["-p", &folder, "-s", &start.to_string(), "-e", &end]);
+    let is_the_pruning = |line: &&str| line.contains("desc: PRUNE") && line.contains(&format!("/{file} "));
+    let next =
+        records.lines().skip_while(|line| !is_the_pruning(line)).nth(1).expect("a record after the pruning");
+    let cut = next.split("lsn: ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
+    link.pass_to(cut);
+    b.wait_replayed(cut);
     a.kill();
     b.promote();
 
