@@ -109,10 +109,10 @@ impl Anchor {
         };
         let held = find(world).filter(|slot| slot.state.is_valid()).map(|slot| slot.state);
         let Some(state) = read_state(world) else {
-            return (
-                anchor,
-                Loaded { replayed: None, position: held.and_then(|state| state.confirmed.get()) },
-            );
+            // The anchor can have been saved beyond where this recovery began, and beyond where it will end.
+            let first = world.shared().replay.first.get().get().unwrap_or_else(|| world.redo());
+            let position = held.and_then(|state| state.confirmed.get()).map(|position| position.min(first));
+            return (anchor, Loaded { replayed: None, position });
         };
         if state.system_id.is_some_and(|id| id != world.system_id()) {
             return (anchor, Loaded::default());

@@ -33,7 +33,7 @@ fn ahead_path(slot: &Name) -> PathBuf {
 /// Once this node has written WAL up to there, nothing else tells the copy from one that has been read from while
 /// slotguard was not loaded.
 pub fn note_those_left_ahead(world: &dyn World) {
-    let end = world.end_of_wal();
+    let end = world.replayed().unwrap_or(Lsn::MAX);
     for state in world.slots().into_iter().map(|slot| slot.state).filter(|state| state.confirmed > end) {
         if state.is_usable() && tags::read(world, &state.name).tag().is_some_and(Tag::is_recorded) {
             files::replace("tag", world, &ahead_path(&state.name), &state.confirmed.0.to_le_bytes())
@@ -42,10 +42,10 @@ pub fn note_those_left_ahead(world: &dyn World) {
     }
 }
 
-/// Whether the slot may still be where [`note_those_left_ahead`] has found it.
-pub fn was_left_ahead(world: &dyn World, state: &SlotState) -> bool {
-    let noted = files::read(world, &ahead_path(&state.name), size_of::<u64>());
-    noted.ok().is_none_or(|bytes| bytes.is_some_and(|bytes| bytes == state.confirmed.0.to_le_bytes()))
+/// Whether the slot is still where [`note_those_left_ahead`] has found it.
+pub fn was_left_ahead(world: &dyn World, state: &SlotState) -> Result<bool, Fault> {
+    let noted = files::read(world, &ahead_path(&state.name), size_of::<u64>())?;
+    Ok(noted.is_some_and(|bytes| bytes == state.confirmed.0.to_le_bytes()))
 }
 
 /// What a slot is to become.

@@ -200,10 +200,13 @@ impl RecordReader {
         }
     }
 
-    /// The primary logs every slot when a checkpoint begins, so the last restartpoint is a place to start.
+    /// The primary logs every slot when a checkpoint begins, so the last restartpoint is a place to start. A shutdown
+    /// checkpoint has no whole set after it, but the anchor may know of one before.
     fn start_over(&mut self, world: &dyn World, why: &str) {
         let from =
             world.shared().replay.first.get().get().filter(|_| !world.in_recovery()).unwrap_or(world.redo());
+        let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
+        let from = by_anchor.filter(|&start| start > self.position).map_or(from, |start| start.min(from));
         let detail =
             format!("Its state at {} cannot be used: {why}. It reads again from {from}.", self.position);
         world.log(LogLine::warning("slotguard is rebuilding its state from the WAL").detail(detail));

@@ -114,6 +114,7 @@ fn move_horizon(world: &dyn World, horizon: Xid) {
 pub fn on_end(world: &dyn World) {
     let replay = &world.shared().replay;
     pin::note_unread(world, replay.first.get());
+    copies::note_those_left_ahead(world);
     if !replay.is_archive_recovery.get() {
         return;
     }
@@ -121,7 +122,6 @@ pub fn on_end(world: &dyn World) {
     if world.enabled() && !anchor::find(world).is_some_and(|anchor| anchor.state.is_valid()) {
         wait_for_follower(world, || !ask::is_running(world));
     }
-    copies::note_those_left_ahead(world);
     world.recompute_for_every_session();
     replay.has_ended.set(true);
     world.wake_worker();

@@ -211,8 +211,13 @@ impl Ending {
         let has_been_used = was_open
             && !is_disguised
             && !is_held_here
-            && copied_up_to.is_some_and(|end| state.confirmed > end)
-            && !(world.enabled() && copies::was_left_ahead(world, state));
+            && copied_up_to.is_some_and(|end| state.confirmed > end);
+        let has_been_used =
+            match (has_been_used && world.enabled()).then(|| copies::was_left_ahead(world, state)) {
+                None => has_been_used,
+                Some(Ok(was_left_ahead)) => !was_left_ahead,
+                Some(Err(fault)) => return Some(Plan::Undecided(fault)),
+            };
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
             Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))

@@ -287,7 +287,9 @@ impl Cluster {
     fn pass_confirmation_on(&self, stream: &Stream) -> Option<()> {
         let ((primary, _), position) = (stream.claim?, stream.confirmed?);
         self.claimed_by(stream)?;
-        Promise::NothingIsSkipped.require(self.node(primary).has(position), || ("passed on", position));
+        let is_unknown = self.facts(&stream.slot.state).has_lost_track;
+        Promise::NothingIsSkipped
+            .require(self.node(primary).has(position) || is_unknown, || ("passed on", position));
         self.count("confirmations passed on");
         self.facts(&stream.slot.state).has_two_consumers |= stream.is_left_behind;
         self.take_in(primary, stream.slot.name(), position.lsn)
