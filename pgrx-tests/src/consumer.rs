@@ -43,6 +43,7 @@ impl Change {
 pub struct ConsumerBuilder {
     node: Node,
     slot: String,
+    role: &'static str,
     from: Lsn,
     options: Vec<String>,
     confirm: Confirm,
@@ -54,6 +55,7 @@ impl Node {
         ConsumerBuilder {
             node: self.clone(),
             slot: slot.to_owned(),
+            role: "postgres",
             from: Lsn(0),
             options: Vec::new(),
             confirm: Confirm::Nothing,
@@ -83,6 +85,11 @@ impl ConsumerBuilder {
         self
     }
 
+    pub fn role(mut self, role: &'static str) -> Self {
+        self.role = role;
+        self
+    }
+
     pub fn confirming(mut self, confirm: Confirm) -> Self {
         self.confirm = confirm;
         self
@@ -99,8 +106,8 @@ impl ConsumerBuilder {
         if self.options.is_empty() {
             self = self.option("skip-empty-xacts", "on");
         }
-        let ConsumerBuilder { node, slot, from, options, confirm } = self;
-        let mut client = node.try_connect(&[("replication", "database")])?;
+        let ConsumerBuilder { node, slot, role, from, options, confirm } = self;
+        let mut client = node.try_connect(&[("replication", "database"), ("user", role)])?;
         let options = options.join(", ");
         client.try_sql(format!("START_REPLICATION SLOT \"{slot}\" LOGICAL {from} ({options})"))?;
         assert!(client.is_streaming(), "START_REPLICATION ended without streaming");

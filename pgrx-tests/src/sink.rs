@@ -12,6 +12,7 @@ const SLOT_IN_USE: &str = "55006";
 /// Reads a test_decoding slot. A prepared transaction counts at its COMMIT PREPARED.
 pub struct Sink {
     slot: String,
+    role: &'static str,
     confirm: Confirm,
     position: Lsn,
     keys: Vec<i64>,
@@ -50,12 +51,17 @@ impl Sink {
     pub fn peeking(slot: &str) -> Sink {
         Sink {
             slot: slot.to_owned(),
+            role: "postgres",
             confirm: Confirm::Nothing,
             position: Lsn(0),
             keys: Vec::new(),
             prepared: BTreeMap::new(),
             stream: None,
         }
+    }
+
+    pub fn with_role(self, role: &'static str) -> Sink {
+        Sink { role, ..self }
     }
 
     /// The end of the last whole transaction.
@@ -113,7 +119,8 @@ impl Sink {
         let mut stream = match self.stream.take() {
             Some(stream) => stream,
             None => {
-                let consumer = node.consumer(&self.slot).from(self.position).confirming(self.confirm);
+                let consumer =
+                    node.consumer(&self.slot).role(self.role).from(self.position).confirming(self.confirm);
                 Stream { consumer: consumer.try_start()?, taken: 0, open: Vec::new() }
             }
         };

@@ -63,6 +63,8 @@ pub fn idle() -> Vec<Figure> {
     subscribe(&pair, &subscriber(&pair)).catch_up(&pair.a);
     pair.b.wait_ready("s");
     let workers = [pair.a.worker(), pair.b.worker()];
+    // The first call sets hint bits in the catalog, which is a write.
+    pair.a.insert_lsn();
     // After the last write the server logs its running transactions, at most twice and 15 to 25 s apart. That moves the slot.
     thread::sleep(Duration::from_secs(sized(55, 0)));
 

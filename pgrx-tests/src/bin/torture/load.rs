@@ -6,8 +6,8 @@ use slotguard_tests::{Client, Lsn, Node, Pending};
 
 use crate::schedule::{PASSING_SLOTS, SESSIONS};
 
-/// A passing slot may be missing, in use, or held since a promotion.
-const EXPECTED_OF_SLOTS: [&str; 3] = ["42704", "55006", "55000"];
+/// A passing slot may be missing, in use, held since a promotion, or just being made by the takeover.
+const EXPECTED_OF_SLOTS: [&str; 4] = ["42704", "55006", "55000", "42710"];
 
 #[derive(Default)]
 struct Session {

@@ -20,8 +20,9 @@ use crate::subscriber::SUBSCRIPTION;
 
 /// In the gate's message, and in no other.
 const DIVERGED: &str = "is ahead of the failover";
+const TOO_EARLY: &str = "is not up to date";
 /// What else a subscriber logs when its slot is not to be had.
-const REFUSALS: [&str; 4] = ["is in doubt", "is held", "is not up to date", "does not exist"];
+const REFUSALS: [&str; 4] = ["is in doubt", "is held", TOO_EARLY, "does not exist"];
 
 /// What a cluster unwinds with when the oracle objects.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -192,8 +193,10 @@ impl Rig<'_> {
             return self.new_sink();
         }
         tally.require_exact(SINK, verdict);
-        Check::NoRefusal
-            .require(refusals.is_empty() || failover.may_refuse(), format_args!("the sink: {refusals:?}"));
+        Check::NoRefusal.require(
+            refusals.iter().all(|refusal| self.is_excused(failover, &refusal.to_string())),
+            format_args!("the sink: {refusals:?}"),
+        );
     }
 
     fn judge_subscriber(&mut self, failover: &Failover, tally: &mut Tally) {
@@ -208,9 +211,9 @@ impl Rig<'_> {
             let comparison = Comparison::new(&self.primary.keys(), &subscriber.keys());
             tally.require_exact(SUBSCRIPTION, Verdict { comparison, error: None });
             let log = log();
-            let refusal = log.lines().find(|line| REFUSALS.iter().any(|words| line.contains(words)));
-            return Check::NoRefusal
-                .require(refusal.is_none() || failover.may_refuse(), format_args!("{refusal:?}"));
+            let mut refusals = log.lines().filter(|line| REFUSALS.iter().any(|words| line.contains(words)));
+            let refusal = refusals.find(|line| !self.is_excused(failover, line));
+            return Check::NoRefusal.require(refusal.is_none(), format_args!("{refusal:?}"));
         }
         let position = subscriber.get("select max(remote_lsn) from pg_replication_origin_status");
         Check::NoRefusal.require(
@@ -233,15 +236,16 @@ impl Rig<'_> {
         self.may_have_lost(failover) && failover.forks.iter().any(is_beyond)
     }
 
+    /// Whether a consumer may have been turned away for a while. One that begins its command on a standby does not wait for
+    /// the takeover, and is told to try again if the promotion ends just then.
+    fn is_excused(&self, failover: &Failover, refusal: &str) -> bool {
+        failover.was_in_doubt
+            || !failover.is_undisturbed
+            || (self.setup.serves && refusal.contains(TOO_EARLY))
+    }
+
     fn drop_when_released(&self, slot: &str) {
         let sql = format!("select pg_drop_replication_slot('{slot}')");
         wait_until(&format!("{slot} can be dropped"), || self.primary.try_sql(&sql).is_ok());
-    }
-}
-
-impl Failover {
-    /// Whether a consumer may have been turned away for a while.
-    fn may_refuse(&self) -> bool {
-        self.was_in_doubt || !self.is_undisturbed
     }
 }

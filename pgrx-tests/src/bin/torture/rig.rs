@@ -11,7 +11,7 @@ use crate::load::Load;
 use crate::oracle::{Check, Promises, Tally};
 use crate::safeguards::Safeguard;
 use crate::schedule::{Fault, Round, Setup, Step};
-use crate::subscriber::Subscriber;
+use crate::subscriber::{SUBSCRIPTION, Subscriber};
 
 pub const SINK: &str = "sink";
 const LOCK_TIMED_OUT: &str = "55P03";
@@ -76,6 +76,8 @@ impl<'a> Rig<'a> {
         primary.create_table();
         primary.sql("create extension slotguard");
         primary.publish();
+        // A position that the load has been told of would let in a diverged consumer of the same role.
+        primary.sql(format!("create user {SINK} superuser; create user {SUBSCRIPTION} superuser"));
         let standbys =
             ["b", "c"].map(|name| start(cluster.node(name).standby_of(&primary).create(), name == "c"));
         let mut rig = Rig {
@@ -109,7 +111,7 @@ impl<'a> Rig<'a> {
 
     pub fn new_sink(&mut self) {
         self.load.commit_all(&self.primary);
-        self.sink = Sink::new(SINK);
+        self.sink = Sink::new(SINK).with_role(SINK);
         self.sink_begins_after = self.primary.keys().last().copied().unwrap_or_default();
         self.primary
             .sql(format!("select slotguard.create_slot('{SINK}', 'test_decoding', two_phase => true)"));

@@ -41,7 +41,7 @@ impl Subscriber {
         let ports = publishers.map(|node| node.port().to_string()).join(",");
         let wanted = if prefers_standby { "prefer-standby" } else { "primary" };
         subscription.alter(&format!(
-            "connection 'host={folder},{folder},{folder} port={ports} user=postgres dbname=postgres \
+            "connection 'host={folder},{folder},{folder} port={ports} user={SUBSCRIPTION} dbname=postgres \
              target_session_attrs={wanted}'"
         ));
         self.standby.iter().for_each(|standby| standby.catch_up(&self.node));
