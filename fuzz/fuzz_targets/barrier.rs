@@ -16,8 +16,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         Ok(ref barrier @ Barrier::Listed(ref quorum)) => {
             assert!(!quorum.members.is_empty());
             assert_eq!(as_synchronous_names.unwrap().unwrap().members, quorum.members);
-            // Names are spelled for a message, in which all but ASCII is escaped.
-            if text.is_ascii() {
+            // Names are spelled for a message, in which all but printable ASCII is escaped.
+            if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
                 let spelled = barrier.with_name_replaced(&Name::from("a"), &Name::from("a")).unwrap();
                 assert_eq!(Barrier::parse(&spelled).as_ref(), Ok(barrier), "{spelled}");
             }

@@ -9,7 +9,7 @@ use crate::faults::{Damage, walsender};
 use crate::oracle::{Check, Promises, Tally, wait_nothing_held};
 use crate::rig::Rig;
 use crate::schedule::{Ending, Fault, Round, Sequel, Step, Trouble};
-use crate::trouble::Suffering;
+use crate::trouble::{Suffering, mend_disk};
 
 const LAST_READ: Duration = Duration::from_millis(10);
 
@@ -237,6 +237,8 @@ impl Rig<'_> {
         sibling.stop(Shutdown::Fast);
         if got_further {
             sibling.rewind(primary);
+            // pg_rewind has copied the primary's failpoints.
+            mend_disk(sibling);
         } else {
             sibling.follow(primary);
         }

@@ -53,9 +53,12 @@ impl Suffering {
         self.worker.is_some()
     }
 
-    /// A node that has been rewound has its source's failpoints.
     pub fn end(&mut self, nodes: [&Node; 3]) {
         self.worker = None;
-        nodes.iter().for_each(|node| DISK_POINTS.iter().for_each(|point| node.disarm(point)));
+        nodes.into_iter().for_each(mend_disk);
     }
+}
+
+pub fn mend_disk(node: &Node) {
+    DISK_POINTS.iter().for_each(|point| node.disarm(point));
 }
