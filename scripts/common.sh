@@ -8,9 +8,6 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 source_tree=$root library_name=slotguard
 target_dir=$(realpath -m "${CARGO_TARGET_DIR:-$root/target}")
 export CARGO_TARGET_DIR=$target_dir
-# Release 0.1.0.
-# shellcheck disable=SC2034
-oldest_release=fcd7d5f
 
 say() { printf 'slotguard: %s\n' "$*" >&2; }
 die() { say "$@"; exit 1; }
@@ -114,4 +111,10 @@ make_scratch() {
     trap 'rm -rf "$scratch"' EXIT
     trap 'exit 130' INT
     trap 'exit 143' TERM
+}
+
+# stage_old_release PG_CONFIG, after make_scratch: a copy of that server with release 0.1.0 in it.
+stage_old_release() {
+    OLD_RELEASE_PG_CONFIG=$("$root/scripts/stage.sh" --commit fcd7d5f "$1" "$scratch/release")
+    export OLD_RELEASE_PG_CONFIG
 }

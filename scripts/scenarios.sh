@@ -33,8 +33,7 @@ if [[ ${BY_MAJOR:-0} != 0 ]]; then
     set -- "${modules[@]}" "$@"
 fi
 if [[ ${UPGRADE:-0} != 0 ]]; then
-    OLD_RELEASE_PG_CONFIG=$("$root/scripts/stage.sh" --commit "$oldest_release" "$pg_config" "$scratch/release")
-    export OLD_RELEASE_PG_CONFIG
+    stage_old_release "$pg_config"
     features+=,old-release
 fi
 if [[ -n ${OLD_PG_CONFIG:-} ]]; then

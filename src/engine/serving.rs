@@ -168,6 +168,7 @@ impl Served {
         }
         // Once this node is the primary, the takeover removes the mark, and may find the slot beyond repair.
         let is_kept = match world.in_recovery() {
+            // The promotion may have come since the first look.
             true => served.id(&self.slot.state).is_some() || !world.in_recovery(),
             false => world.reread_slot(&self.slot).is_some_and(|slot| slot.state.is_valid()),
         };

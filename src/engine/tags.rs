@@ -14,7 +14,7 @@ use crate::world::{Fault, LogLine, World};
 
 const TAG_LIMIT: usize = 64 << 10;
 
-fn path(slot: &Name) -> PathBuf {
+pub fn path(slot: &Name) -> PathBuf {
     files::slot_folder(slot).join("slotguard.tag")
 }
 

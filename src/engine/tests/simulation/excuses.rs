@@ -1,10 +1,10 @@
 //! The cases in which slotguard cannot know what it would need to keep a promise. Each is recognized from
 //! what happened to the node, and loosens the checks only for the slots that were there at the time.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
+use slotguard_engine::{files, tags};
 use slotguard_model::slot::{ANCHOR, PIN, Slot};
 use slotguard_model::{Lsn, Name, Xid};
 
@@ -12,10 +12,6 @@ use crate::cluster::{Cluster, NODES, tell};
 use crate::node::Node;
 use crate::users::PLUGIN;
 use crate::wal::{Content, Item, SEGMENT};
-
-pub fn tag_path(slot: &Name) -> PathBuf {
-    files::slot_folder(slot).join("slotguard.tag")
-}
 
 /// The first record of each failover that no slotguard record has followed.
 fn unrecorded_failovers(node: &Node) -> impl Iterator<Item = &Item> {
@@ -129,7 +125,7 @@ impl Cluster {
     /// highest position, and, if no record names it at all and the node crashes, its place among this node's own slots.
     pub fn excuse_failed_read(&self, at: usize, path: &Path) {
         let node = self.node(at);
-        let slot = node.all().find(|slot| tag_path(&slot.name()) == path);
+        let slot = node.all().find(|slot| tags::path(&slot.name()) == path);
         let is_taking_over = node.is_primary() && node.run.memory.shared.takeover.phase() != Phase::Done;
         let Some(slot) = slot.filter(|_| is_taking_over) else { return };
         let mut entries = node.wal.entries_of(&slot.state).peekable();
@@ -217,7 +213,7 @@ impl Cluster {
 impl Node {
     /// A former primary's slot whose tag never reached the disk looks like a user's.
     pub fn is_tagged(&self, slot: &Name) -> bool {
-        self.disk.read(&tag_path(slot)).is_ok()
+        self.disk.read(&tags::path(slot)).is_ok()
     }
 
     fn has_invalid_anchor(&self) -> bool {

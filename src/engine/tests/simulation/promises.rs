@@ -6,8 +6,8 @@ use std::panic;
 use std::path::Path;
 use std::rc::Rc;
 
-use slotguard_engine::files;
 use slotguard_engine::shared::Phase;
+use slotguard_engine::{files, tags};
 use slotguard_model::Lsn;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::Entry;
@@ -19,7 +19,6 @@ use slotguard_model::tag::Tag;
 use crate::cluster::{Cluster, tell};
 use crate::consumers::snapshot_at;
 use crate::disk::MAPPINGS;
-use crate::excuses::tag_path;
 use crate::node::Node;
 use crate::story::describe_state;
 use crate::truth::Start;
@@ -205,7 +204,7 @@ impl Cluster {
         let by_records = node.wal.entries_of(&old.state).filter_map(|entry| Some(entry.fork?.lsn));
         let is_beyond_fork = by_records.chain(by_timeline).any(|fork| old.state.confirmed > fork);
         // So does one that a crash has left with the tag of the slot before it.
-        let tag = node.disk.read(&tag_path(&old.name()));
+        let tag = node.disk.read(&tags::path(&old.name()));
         let id = tag.ok().and_then(|bytes| Tag::from_file(&bytes).ok()).map(|tag| tag.id);
         let is_mistagged = !node.wal.entries_of(&old.state).any(|entry| Some(entry.id) == id);
         let is_unsure =
