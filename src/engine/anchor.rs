@@ -262,8 +262,9 @@ impl Anchor {
         let lets_wal_go =
             || world.segment_of(Anchor::needed_from(world, records)) > world.segment_of(saved.needs_from);
         let (age, has_moved) = (world.since(saved.at), records.position != saved.position);
-        // With no anchor, nothing keeps the WAL that has come since the file was written.
-        (self.slot.is_err() && has_moved)
+        // With no anchor, or beyond max_slot_wal_keep_size, nothing keeps the WAL that has come since the file was written.
+        let is_kept = self.slot.as_ref().is_ok_and(|slot| slot.state.restart <= saved.position);
+        (!is_kept && has_moved)
             || (age >= SAVE_SOON && (self.kept_from < saved.kept_from || lets_wal_go()))
             || (age >= SAVE_EVERY && has_moved)
     }

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use slotguard_model::copy::LocalSlot;
+use slotguard_model::copy::{self, LocalSlot};
 use slotguard_model::record::Entry;
-use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::slot::{Slot, SlotId, SlotState};
 use slotguard_model::tag::Tag;
 use slotguard_model::{Lsn, Name, Xid};
 
@@ -63,9 +63,8 @@ impl Target {
     /// replay's does, so a horizon that is not seen here is one that replay will apply itself.
     fn place(&self, world: &dyn World, slot: &mut Slot) {
         let raised = world.shared().replay.horizon().filter(|_| world.in_recovery()).unwrap_or(Xid::NONE);
-        let state = if self.leaves_positions(world, slot) {
-            let catalog_xmin = slot.state.catalog_xmin.raised_to(self.state.catalog_xmin);
-            SlotState { catalog_xmin, ..self.state.with_positions_of(&slot.state) }
+        let state = if self.is_streamed(world, slot) {
+            SlotState { restart: slot.state.restart, ..copy::restored(&self.state, &slot.state) }
         } else {
             self.state
         };
@@ -73,8 +72,8 @@ impl Target {
         slot.effective_catalog_xmin = state.catalog_xmin.raised_to(raised);
     }
 
-    /// Whether a consumer streams from this very slot, whose positions are then its walsender's and replay's to move.
-    fn leaves_positions(&self, world: &dyn World, slot: &Slot) -> bool {
+    /// Whether a consumer streams from this very slot, whose restart_lsn is then its walsender's to move.
+    fn is_streamed(&self, world: &dyn World, slot: &Slot) -> bool {
         let (served, old, new) = (&world.per_slot()[slot.index].served, &slot.state, &self.state);
         served.is_streaming(slot)
             && served.id(old) == Some(self.tag.id)
@@ -139,8 +138,14 @@ impl Target {
         if !(old.state.is_valid() || world.prepare_revival(&old)) {
             return Ok(None);
         }
+        // Beside another slot's state, a tag would pass that off as its own slot's. So the old one goes first, and the new
+        // one comes last.
+        if local.tagged.id().is_some_and(|id| id != self.tag.id) {
+            let nobody = SlotId(world.random()?);
+            tags::update(world, &old, |tag| tag.id = nobody)?;
+        }
         let new = world.change_slot(&old, &mut |slot| {
-            is_placed = slot.state == old.state || self.leaves_positions(world, slot);
+            is_placed = slot.state == old.state || self.is_streamed(world, slot);
             if is_placed {
                 self.install(world, slot);
             }
@@ -151,7 +156,6 @@ impl Target {
             world.failpoint("copy_save")?;
             self.bind_recovery(world)?;
             world.save_slot(&new)?;
-            // The tag comes last. Beside another slot's state, it would pass that off as a copy that is ahead.
             self.write_tag(world, &new)?;
         }
         Ok(Some(new))

@@ -47,7 +47,8 @@ pub fn log(world: &dyn World, newest: &mut Record) -> Result<(), Fault> {
     let slots = moved.into_iter().map(|(entry, _)| entry).collect();
     let record = Record { at, slots, ..newest.clone() };
     let payload = record.encode().map_err(|why| Fault::new(format!("could not write a record: {why}")))?;
-    world.log_record(&payload)?;
+    let (_, end) = world.log_record(&payload)?;
+    world.flush_wal(end)?;
     recorder::times::save(world, &ConfirmedTimes::of(newest.slots.iter().copied()));
     Ok(())
 }

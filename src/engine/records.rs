@@ -3,6 +3,7 @@
 //! Replay says where the records lie, so the WAL between them is skipped. Only what was replayed while no
 //! follower was listening is read in full.
 
+use std::iter;
 use std::ops::ControlFlow;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -192,10 +193,11 @@ impl RecordReader {
             // this node. Until then the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
             // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
-            let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
-            let replay = &world.shared().replay;
-            let earlier = by_anchor.into_iter().chain([replay.first.get(), replay.last_whole.get()]);
-            let next = earlier.filter(|&start| start > self.position).fold(redo, Lsn::min);
+            let before = |segment: &Lsn| Lsn(segment.0.checked_sub(world.segment_size())?).get();
+            let segments = iter::successors(Some(world.segment_of(redo)), before);
+            let oldest =
+                segments.take_while(|&segment| segment > self.position && world.has_segment(segment)).last();
+            let next = oldest.and_then(|segment| world.find_record(segment, redo)).unwrap_or(redo);
             self.position = next.min(self.scan_until);
         }
     }

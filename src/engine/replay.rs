@@ -46,9 +46,6 @@ pub fn on_record(world: &dyn World, event: PrimaryEvent<'_>, start: Lsn, end: Ls
     replay.last_end.set(end);
     replay.first.set_if_none(start);
     replay.first_unread.set_if_none(start);
-    if matches!(event, PrimaryEvent::Record(payload) if peek::is_whole(payload)) {
-        replay.last_whole.set(start);
-    }
     if let PrimaryEvent::Record(payload) = event
         && replay.has_served.get()
     {

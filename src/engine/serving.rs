@@ -9,8 +9,8 @@
 //! 3. The stream goes only as far as the primary has said that its barrier is passed, and on the primary's timeline.
 //! 4. The copy's position is always one that the consumer has confirmed, and within the replayed WAL.
 //!
-//! While a stream runs, the follower leaves the copy's positions alone. The server moves them as it does on a primary,
-//! and replay raises confirmed_flush and catalog_xmin to each record's.
+//! While a stream runs, the server moves the copy as it does a primary's slot. Replay and the worker only raise its
+//! confirmed_flush and catalog_xmin to each record's.
 
 use slotguard_model::claim::Grant;
 use slotguard_model::copy::LocalSlot;

@@ -55,8 +55,6 @@ pub struct ReplayState {
     pub applied: AtomicLsn,
     /// The follower has records waiting, and will come for them within a tick without being woken.
     pub is_resting: Flag,
-    /// The start of the last record of the whole set that has been replayed.
-    pub last_whole: AtomicLsn,
     /// Some copy has been served since the server started.
     pub has_served: Flag,
 }

@@ -179,10 +179,12 @@ pub trait Wal {
     /// What a checkpoint or restartpoint that is under way may still remove.
     fn checkpointer(&self) -> Checkpointer;
 
-    /// Logs and flushes a slotguard record. Returns the end of the WAL record before it, and its own.
+    /// Logs a slotguard record, and does not flush it. Returns the end of the WAL record before it, and its own.
     fn log_record(&self, payload: &[u8]) -> Result<(Lsn, Lsn), Fault>;
-    /// On a standby, sees to it that recovery cannot end before `lsn`.
+    /// On a primary, flushes the WAL up to `lsn`. On a standby, sees to it that recovery cannot end before there.
     fn flush_wal(&self, lsn: Lsn) -> Result<(), Fault>;
+    /// The start of the first record from the start of `segment` on. None if none can be read before `until`.
+    fn find_record(&self, segment: Lsn, until: Lsn) -> Option<Lsn>;
     /// Shows `visit` each record from `from`, which is the start of a record or the end of the one before, up to
     /// `until` or until it breaks off.
     fn read_wal(

@@ -3,7 +3,7 @@
 use crate::Lsn;
 use crate::record::Entry;
 use crate::replayed::ReplayedSlots;
-use crate::slot::{Persistency, Slot, SlotState};
+use crate::slot::{HELD_PLUGIN, Persistency, Slot, SlotState};
 use crate::tag::{Tag, TagKind, Tagged};
 
 /// A slot of this node, with what its folder says of it.
@@ -16,6 +16,15 @@ pub struct LocalSlot {
 impl LocalSlot {
     pub fn state(&self) -> &SlotState {
         &self.slot.state
+    }
+
+    /// Where its consumer would go on from. A slot that has `HELD_PLUGIN` may only be holding its place, and then
+    /// nothing but its tag says that.
+    fn undisguised(&self) -> Option<SlotState> {
+        match self.state().plugin == HELD_PLUGIN {
+            true => Some(self.tag()?.held?.state),
+            false => Some(*self.state()),
+        }
     }
 
     pub fn tag(&self) -> Option<&Tag> {
@@ -70,8 +79,8 @@ pub fn owner(local: &LocalSlot, replayed: &ReplayedSlots, server_sync: bool) -> 
                     Some(entry) if entry.fork.is_some_and(|fork| fork.lsn > since) => true,
                     Some(entry) if Some(entry.id) == local.tagged.id() => {
                         // The slot may have found its start between its last record and a crash.
-                        !entry.state.is_creating()
-                            && (!state.covers(&entry.state) || entry.state.covers(state))
+                        let is_ahead = |own: SlotState| own.covers(&entry.state) && !entry.state.covers(&own);
+                        !entry.state.is_creating() && !local.undisguised().is_some_and(is_ahead)
                     }
                     Some(_) => after_tagging,
                     None => replayed.is_complete() && (later_timeline || after_tagging),
@@ -98,9 +107,8 @@ pub fn wanted(entry: &Entry, local: Option<&LocalSlot>, history_end: Lsn) -> Slo
     if let Some(cause) = entry.state.invalidated {
         return entry.state.invalidated_by(cause);
     }
-    let same =
-        local.filter(|local| local.tagged.id() == Some(entry.id) && local.state().confirmed <= history_end);
-    same.map_or(entry.state, |local| restored(&entry.state, local.state()))
+    let same = local.filter(|local| local.tagged.id() == Some(entry.id)).and_then(LocalSlot::undisguised);
+    same.filter(|own| own.confirmed <= history_end).map_or(entry.state, |own| restored(&entry.state, &own))
 }
 
 /// The state that a primary's own slot is to have after a restart, given its last record.
@@ -202,6 +210,17 @@ mod tests {
         assert_eq!(wanted(&recorded, Some(&local(&ahead, &copy)), Lsn(80)), recorded.state);
         let again = Entry { id: SlotId(2), ..recorded };
         assert_eq!(wanted(&again, Some(&local(&ahead, &copy)), Lsn::MAX), recorded.state);
+    }
+
+    #[test]
+    fn a_held_slot_is_ahead_only_by_what_its_tag_says() {
+        let (disguised, recorded) =
+            (SlotState { plugin: HELD_PLUGIN, ..state("s", 900, 90) }, entry("s", 10, 20));
+        let of = |held| {
+            let tag = Tag { held, ..Tag::of_copy(&recorded, 7) };
+            wanted(&recorded, Some(&local(&disguised, &Tagged::Yes(Box::new(tag)))), Lsn::MAX)
+        };
+        assert_eq!((of(None), of(Some(entry("s", 30, 90)))), (recorded.state, state("s", 30, 90)));
     }
 
     #[test]

@@ -221,7 +221,7 @@ impl LoggedSlots {
         }
     }
 
-    /// `record` is flushed. `start` is the end of the WAL record before it.
+    /// `record` has been logged. `start` is the end of the WAL record before it.
     pub fn commit(&mut self, record: &Record, start: Lsn, end: Lsn) {
         let mut before = BTreeMap::new();
         if record.whole {

@@ -11,7 +11,7 @@ pub const LONGEST_DELAY: Duration = Duration::from_millis(200);
 const WAL_BYTES_PER_BYTE: u64 = 200;
 /// And this much whatever the WAL does: some 80 records, so that a copy stays within about 10 ms.
 const BYTES_PER_SECOND: u64 = 10 << 10;
-const BURST_BYTES: u64 = 16 << 10;
+const BURST_BYTES: u64 = 2 << 10;
 
 /// A token bucket, in bytes.
 #[derive(Clone, Copy, Debug, Default)]

@@ -17,11 +17,6 @@ pub enum Mention {
 /// The fields that come first, in the order that `PackedRecord` has them. The last says whether it is of the whole set.
 type Head = (Xid, Timeline, Timestamp, Protection, bool);
 
-pub fn is_whole(record: &[u8]) -> bool {
-    let head = record.strip_prefix(&[VERSION]).and_then(|body| postcard::take_from_bytes::<Head>(body).ok());
-    head.is_some_and(|((.., whole), _)| whole)
-}
-
 pub fn mention(record: &[u8], name: &Name) -> Mention {
     find(record, name).unwrap_or(Mention::Gone)
 }

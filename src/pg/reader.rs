@@ -199,6 +199,14 @@ impl Drop for Reader {
     }
 }
 
+/// The start of the first record that begins in `segment` or later, and ends within `limit`.
+pub fn first_record(files: Files, segment: Segment, limit: Lsn) -> Option<Lsn> {
+    let reader = Reader::new(files, segment.start(), limit);
+    let _memory = Switched::to_top();
+    // SAFETY: the reader and its pages are live. The server skips the rest of a record from the segment before.
+    Lsn(unsafe { pg_sys::XLogFindNextRecord(reader.reader, segment.start().0) }).get()
+}
+
 /// Where the valid WAL of `timeline` ends in pg_wal, as crash recovery would find it. It reads all the WAL
 /// since the last checkpoint, and may be called in the postmaster before recovery has begun.
 pub fn end_in_pg_wal(timeline: Timeline) -> Option<Lsn> {

@@ -153,7 +153,7 @@ pub fn flush(lsn: Lsn) {
     }
 }
 
-/// Logs and flushes a logical message of no database. Returns the end of the record before it, and
+/// Logs a logical message of no database. Returns the end of the record before it, and
 /// its own.
 ///
 /// LogLogicalMessage would do, but for XLOG_MARK_UNIMPORTANT: without that, each record would make
@@ -179,7 +179,6 @@ pub fn log(payload: &[u8]) -> (Lsn, Lsn) {
         let end = pg_sys::XLogInsert(pg_sys::RmgrIds::RM_LOGICALMSG_ID as u8, 0);
         (pg_sys::ProcLastRecPtr, Lsn(end))
     };
-    flush(end);
     (before_page_header(start), end)
 }
 

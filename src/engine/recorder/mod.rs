@@ -43,6 +43,8 @@ const RETRY: Duration = Duration::from_millis(4);
 /// A client that reads a slot through SQL this often counts as one that has it acquired. Otherwise the slot would come
 /// to rest between any two polls, and each write on a quiet primary would cost a second record.
 const POLL_GAP: Duration = Duration::from_secs(1);
+/// How long a record may wait for another process to flush it.
+const FLUSH_WITHIN: Duration = Duration::from_millis(20);
 /// A pass starts over when a slot moves under it, but not for ever.
 const ATTEMPTS: usize = 8;
 
@@ -59,7 +61,7 @@ pub struct Inheritance<'a> {
     pub needs_room: bool,
 }
 
-/// A record that has been flushed, with the end of the WAL record before it and its own.
+/// A record that has been logged, with the end of the WAL record before it and its own.
 pub type Written = (Record, Lsn, Lsn);
 
 #[derive(Default)]
@@ -79,6 +81,8 @@ pub struct Recorder {
     has_saved_pin: bool,
     /// The records of the last pass.
     written: Vec<Written>,
+    /// The end of a record that may not have been flushed yet.
+    unflushed: Option<Lsn>,
     /// Goes into each record of the whole set.
     pub membership: Option<Membership>,
 }
@@ -89,6 +93,9 @@ enum Outcome {
     Done,
     /// The records are current, but the pin is missing, some tag is left to write, or a slot is being polled.
     Recorded,
+    /// The records are current, but positions change faster than the pace, and the last record is left for a commit to
+    /// flush. That spares both nodes an fsync, and each process on the way a wake-up.
+    Streaming,
     /// Only positions have changed, and the pace allows no record yet.
     PutOff,
     /// A slot moved under the pass, or the pass failed.
@@ -119,7 +126,9 @@ impl Recorder {
             self.whole = None;
         }
         let is_routine = !worker.hurried.swap(false) && !asked && self.has_answered(world.redo());
-        if is_routine && self.last == Outcome::PutOff && !self.pace.allows(world.now(), world.end_of_wal()) {
+        self.flush(world)?;
+        let is_paced = is_routine && matches!(self.last, Outcome::PutOff | Outcome::Streaming);
+        if is_paced && !self.pace.allows(world.now(), world.end_of_wal()) {
             return Ok(self.until_allowed(world));
         }
         worker.nudged.set(false);
@@ -128,7 +137,7 @@ impl Recorder {
         }
         self.last = Outcome::Unfinished;
         for _ in 0..ATTEMPTS {
-            self.last = self.record(world, scope, asked, inheritance)?;
+            self.last = self.record(world, scope, asked, is_paced, inheritance)?;
             if self.last != Outcome::Unfinished {
                 break;
             }
@@ -137,6 +146,11 @@ impl Recorder {
             // Until the next look, confirmations need not wake the worker.
             worker.nudged.set(true);
             return Ok(if self.last == Outcome::PutOff { self.until_allowed(world) } else { RETRY });
+        }
+        if self.last == Outcome::Streaming {
+            worker.nudged.set(true);
+            self.adopt_tags(world, inheritance);
+            return Ok(self.until_allowed(world).min(FLUSH_WITHIN));
         }
         // Consumers that wait for the record go on now, and not after the tags.
         world.wake_waiters();
@@ -151,6 +165,12 @@ impl Recorder {
         Ok(if has_more && self.faults.is_empty() { Duration::ZERO } else { TICK })
     }
 
+    fn flush(&mut self, world: &dyn World) -> Result<(), Fault> {
+        self.unflushed.map_or(Ok(()), |end| world.flush_wal(end))?;
+        self.unflushed = None;
+        Ok(())
+    }
+
     fn until_allowed(&self, world: &dyn World) -> Duration {
         self.pace.wait(world.now(), world.end_of_wal()).max(MOMENT)
     }
@@ -162,7 +182,7 @@ impl Recorder {
 
     /// Whether the last pass has left the records current.
     pub fn is_current(&self) -> bool {
-        matches!(self.last, Outcome::Done | Outcome::Recorded)
+        matches!(self.last, Outcome::Done | Outcome::Recorded | Outcome::Streaming)
     }
 
     /// Whether some slot's consumer is still tested against a fork, or may be.
@@ -187,6 +207,7 @@ impl Recorder {
         world: &dyn World,
         mut scope: Scope,
         asked: bool,
+        is_paced: bool,
         inheritance: &Inheritance<'_>,
     ) -> Result<Outcome, Fault> {
         // Each checkpoint is answered with the whole set, so that a base backup learns of every slot.
@@ -263,8 +284,10 @@ impl Recorder {
             {
                 return Ok(Outcome::Unfinished);
             }
+            // Nobody waits for such a record, and the pin stays where it is.
+            let may_flush_later = is_paced && may_wait && record.horizon == self.logged.horizon();
             if whole || !record.slots.is_empty() || !record.dropped.is_empty() {
-                self.write(world, record)?;
+                self.write(world, record, may_flush_later)?;
             }
             if whole {
                 self.whole = Some((redo, protection));
@@ -277,7 +300,11 @@ impl Recorder {
             None => {}
         }
         self.forget_unlogged(world);
-        Ok(if lacks_pin || !polled.is_empty() { Outcome::Recorded } else { Outcome::Done })
+        Ok(match self.unflushed {
+            Some(_) => Outcome::Streaming,
+            None if lacks_pin || !polled.is_empty() => Outcome::Recorded,
+            None => Outcome::Done,
+        })
     }
 
     /// The slots that are the recorder's business, each with whether it is guarded.
@@ -449,7 +476,7 @@ impl Recorder {
         Some(Record { horizon: self.logged.horizon_after(&record), ..record })
     }
 
-    fn write(&mut self, world: &dyn World, record: Record) -> Result<(), Fault> {
+    fn write(&mut self, world: &dyn World, record: Record, may_flush_later: bool) -> Result<(), Fault> {
         let mut payload =
             record.encode().map_err(|why| Fault::new(format!("could not write a record: {why}")))?;
         if world.skips("record_version") {
@@ -462,6 +489,11 @@ impl Recorder {
         own.iter().filter(|_| !world.skips("marking_dirty")).for_each(|(_, slot)| world.mark_dirty(slot));
         world.failpoint("record_write")?;
         let (start, end) = world.log_record(&payload)?;
+        if may_flush_later {
+            self.unflushed = Some(end);
+        } else {
+            world.flush_wal(end)?;
+        }
         let (now, stats) = (world.now(), &world.shared().stats);
         self.logged.commit(&record, start, end);
         self.pace.spend(now, start, end);

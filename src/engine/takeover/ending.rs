@@ -264,11 +264,8 @@ impl Ending {
         // The server's own sync vouches for its copy, but 17's does not carry two_phase_at.
         let is_synced =
             local.slot.synced && world.server_syncs_slots() && local.slot.holds(state.catalog_xmin);
-        if is_synced
-            && state.is_usable()
-            && entry.state.is_usable()
-            && state.confirmed > entry.state.confirmed
-        {
+        let is_good = state.is_usable() && state.plugin != HELD_PLUGIN;
+        if is_synced && is_good && entry.state.is_usable() && state.confirmed > entry.state.confirmed {
             let state = match entry.state.two_phase {
                 true => entry.state.with_positions_of(state),
                 false => *state,
@@ -281,8 +278,7 @@ impl Ending {
         // the catalog has moved on.
         if entry.state.is_creating()
             && entry.id != SlotId::UNKNOWN
-            && state.is_usable()
-            && state.plugin != HELD_PLUGIN
+            && is_good
             && state.same_two_phase(&entry.state)
             && local.tagged.id() == Some(entry.id)
         {
@@ -356,7 +352,8 @@ impl Ending {
             entry.state = entry.state.invalidated_by(Invalidation::WalRemoved);
         }
         // A position beyond an earlier fork is one that this node has handed out itself.
-        let beyond = self.at.filter(|&at| entry.state.confirmed > at);
+        let at = self.at.max(entry.fork.map(|fork| fork.lsn)).filter(|_| self.at.is_some());
+        let beyond = at.filter(|&at| entry.state.confirmed > at);
         let earlier = entry.held.unwrap_or_default();
         let hold =
             Hold { beyond: earlier.beyond.or(beyond), unpinned: Unpinned::union(earlier.unpinned, unpinned) };

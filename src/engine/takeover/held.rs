@@ -421,9 +421,11 @@ fn lose(world: &dyn World, inherited: &mut Inherited, why: &Reason, cause: Inval
 }
 
 /// A state that holds the name, the WAL and the catalog of `state`, but that no server can decode from. WAL that
-/// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot.
+/// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot. It then
+/// holds the newest segment, as 18 asserts that a valid slot has a restart_lsn.
 fn disguised(world: &dyn World, state: &SlotState) -> SlotState {
-    let restart = if state.restart < anchor::oldest_kept(world) { Lsn::NONE } else { state.restart };
+    let is_allowed = state.restart >= anchor::oldest_kept(world);
+    let restart = if is_allowed { state.restart } else { world.segment_of(world.end_of_wal()) };
     SlotState { plugin: HELD_PLUGIN, restart, ..*state }
 }
 

@@ -95,6 +95,10 @@ impl Wal for Server {
         attempt(|| wal::flush(lsn))
     }
 
+    fn find_record(&self, segment: Lsn, until: Lsn) -> Option<Lsn> {
+        reader::first_record(wal_files(), Segment::of(segment), until)
+    }
+
     fn read_wal(
         &self,
         from: Lsn,

@@ -81,6 +81,8 @@ pub struct Run {
     pub has_reloaded: bool,
     /// The process that has last logged a slotguard record.
     pub last_logger: Option<i32>,
+    /// The end of that record, until slotguard has flushed it.
+    pub unflushed: Option<Lsn>,
     /// The startup process, once it has replayed a record, and whether it is in the middle of something.
     pub startup_pid: Option<i32>,
     pub is_replaying: bool,
@@ -140,6 +142,11 @@ impl Node {
 
     pub fn is_primary(&self) -> bool {
         self.mode == Mode::Primary
+    }
+
+    /// Whether the worker has logged a record, and not flushed it.
+    pub fn owes_flush(&self) -> bool {
+        self.run.unflushed.is_some() && self.run.last_logger == self.run.worker_pid
     }
 
     /// Whether clients can connect.

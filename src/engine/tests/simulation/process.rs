@@ -294,13 +294,23 @@ impl Wal for Process<'_> {
         tell!(self.cluster, self.at, "slotguard logs at {start}: {}", describe_record(payload));
         self.node().run.last_logger = Some(self.pid);
         self.cluster.log(self.at, Content::Record(payload.to_vec()));
-        Ok((start, self.node().wal.end()))
+        let end = self.node().wal.end();
+        self.node().run.unflushed = Some(end);
+        Ok((start, end))
     }
 
     fn flush_wal(&self, lsn: Lsn) -> Result<(), Fault> {
-        let mut node = self.syncing("flush the WAL").map_err(Fault::new)?;
+        // On a primary, a failure of this is a PANIC.
+        let is_primary = self.node().is_primary();
+        let mut node =
+            if is_primary { self.call() } else { self.syncing("flush the WAL").map_err(Fault::new)? };
         node.min_recovery = node.min_recovery.max(lsn);
+        node.run.unflushed.take_if(|end| *end <= lsn);
         Ok(())
+    }
+
+    fn find_record(&self, segment: Lsn, _: Lsn) -> Option<Lsn> {
+        self.call().segments.contains(&segment_of(segment)).then_some(segment)
     }
 
     fn read_wal(

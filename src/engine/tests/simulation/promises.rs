@@ -46,6 +46,8 @@ pub enum Promise {
     OnlyTheDivergedAreRefused,
     /// A consumer gets nothing, such as a PREPARE, before the slot is recorded with its two_phase.
     RecordComesFirst,
+    /// A record is flushed before the pin is raised for it, and before the worker sleeps for long.
+    RecordIsFlushed,
     /// A standby sends only what the barrier of a primary has passed.
     BarrierHolds,
     IdleStaysIdle,
@@ -145,9 +147,8 @@ impl Cluster {
         let is_record = matches!(node.wal.at(start).map(|item| &item.content), Some(Content::Record(_)));
         for recorded in prefix.recorded.values().filter(|recorded| recorded.entry.state.is_usable()) {
             let (state, hold) = (&recorded.entry.state, recorded.entry.held.unwrap_or_default());
-            // A position beyond the WAL is tested against a fork only if that is noticed.
             let facts = self.facts(state).clone();
-            if hold.beyond.is_some() || (facts.has_overshot && facts.has_lost_track) {
+            if hold.beyond.is_some() || facts.may_be_beyond_fork() {
                 continue;
             }
             if is_record {
@@ -195,6 +196,8 @@ impl Cluster {
             self.truth.borrow_mut().has_dropped_anchor |= old.state.is_anchor() && node.is_primary();
             return;
         };
+        let is_raised = old.is_pin() && !new.holds(old.effective_catalog_xmin);
+        Promise::RecordIsFlushed.require(!is_raised || !node.owes_flush(), || (old, new));
         if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
             self.facts(&old.state).had_good_copy = true;
         }
@@ -236,7 +239,7 @@ impl Cluster {
                 if is_held && shown.insert(name) {
                     self.count("held slots");
                 }
-            } else if reason.is_none() {
+            } else if reason.is_none() && !self.facts(state).may_be_beyond_fork() {
                 self.count("ready slots");
                 insist("ready: ", self.check_decoding(&node, state));
                 // A copy that is being served has its walsender's positions until the takeover or the follower is back.

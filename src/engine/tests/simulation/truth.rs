@@ -66,6 +66,13 @@ pub struct Facts {
     pub may_lack_catalog: bool,
 }
 
+impl Facts {
+    /// A position beyond the WAL is tested against a fork only if that is noticed.
+    pub fn may_be_beyond_fork(&self) -> bool {
+        self.has_overshot && self.has_lost_track
+    }
+}
+
 #[derive(Default)]
 pub struct Truth {
     slots: BTreeMap<u32, Facts>,

@@ -69,6 +69,9 @@ impl Cluster {
     /// which the checks know it.
     pub fn create(&self, at: usize, name: Name, source: Option<Name>) -> Option<()> {
         self.slot_command(at, |world| {
+            if let Some(source) = source.filter(|_| world.node().config.has_library) {
+                gate::check_taken_over(world, source, false).ok()?;
+            }
             self.finish_removing_files(at);
             let mut node = world.node();
             let is_on_standby = !node.is_primary();

@@ -4,10 +4,12 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use slotguard_engine::ask::Ticket;
+use slotguard_engine::timing::TICK;
 use slotguard_model::status::StatusRows;
 
 use crate::cluster::{Cluster, tell};
 use crate::node::Mode;
+use crate::promises::Promise;
 
 impl Cluster {
     pub fn start_worker(&self, at: usize) {
@@ -57,7 +59,9 @@ impl Cluster {
         let reloaded = std::mem::take(&mut node.run.has_reloaded);
         drop(node);
         let pause = self.run(at, pid, |world| worker.pass(world, reloaded))?;
-        self.node(at).run.worker = Some(worker);
+        let mut node = self.node(at);
+        Promise::RecordIsFlushed.require(pause < TICK || !node.owes_flush(), || pause);
+        node.run.worker = Some(worker);
         Some(pause)
     }
 
