@@ -12,11 +12,12 @@ pub(super) struct Launch {
     pub bindir: PathBuf,
     /// Empty for the Unix socket alone.
     pub address: String,
+    pub preloaded: Option<PathBuf>,
 }
 
 impl Default for Launch {
     fn default() -> Launch {
-        Launch { bindir: SANDBOX.bindir.clone(), address: String::new() }
+        Launch { bindir: SANDBOX.bindir.clone(), address: String::new(), preloaded: None }
     }
 }
 
@@ -24,6 +25,11 @@ impl Node {
     /// Runs the server in `bindir` from the next start.
     pub fn run_from(&self, bindir: &Path) {
         lock(&self.server.launch).bindir = bindir.to_owned();
+    }
+
+    /// Puts `library` into the server's LD_PRELOAD.
+    pub fn preload_from_next_start(&self, library: &Path) {
+        lock(&self.server.launch).preloaded = Some(library.to_owned());
     }
 
     /// Listens on a loopback address from the next start, and returns it. Every cluster uses the

@@ -66,6 +66,7 @@ impl Node {
         postgres.arg("--dynamic_shared_memory_type=mmap");
         // Some users have this in their environment, and it must change no message.
         postgres.env("RUST_BACKTRACE", "1");
+        postgres.envs(launch.preloaded.map(|library| ("LD_PRELOAD", library)));
         let postmaster = Program::spawn_into(&mut postgres, &self.log_path(), &self.log_path());
         lock(&self.server.postmaster).insert(postmaster).process()
     }

@@ -41,6 +41,8 @@ pub enum Target {
     AddsAtMost(f64),
     /// Round by round, slotguard is at most this many percent below the baseline, or within the noise.
     LosesAtMost(f64),
+    /// Round by round, slotguard is at most this many percent above the baseline, and the noise is less than that.
+    CostsAtMost(f64),
     AtMost(f64),
     AtLeast(f64),
 }
@@ -102,6 +104,8 @@ impl Figure {
         let ours = self.ours.median();
         let theirs = self.baseline.as_ref().map_or(f64::NAN, |(_, samples)| samples.median());
         let added = || format!("{}{}", if ours < theirs { "" } else { "+" }, self.show(ours - theirs));
+        let (change, noise) = self.paired_change();
+        let paired = format!("{change:+.1}%, noise ±{noise:.1}%");
         let (result, target, is_met) = match self.target {
             Target::TimesLess(times) => {
                 let ratio = self.bounded(theirs) / ours;
@@ -117,9 +121,10 @@ impl Figure {
                 (added(), format!("at most +{}", self.show(most)), ours - theirs <= most)
             }
             Target::LosesAtMost(percent) => {
-                let (change, noise) = self.paired_change();
-                let result = format!("{change:+.1}%, noise ±{noise:.1}%");
-                (result, format!("within {percent}%, or the noise"), -change <= percent.max(noise))
+                (paired, format!("within {percent}%, or the noise"), -change <= percent.max(noise))
+            }
+            Target::CostsAtMost(percent) => {
+                (paired, format!("at most +{percent}%, with less noise"), change.max(noise) <= percent)
             }
             Target::AtMost(most) => (String::new(), format!("at most {}", self.show(most)), ours <= most),
             Target::AtLeast(least) => {

@@ -8,6 +8,7 @@ mod figure;
 mod freshness;
 mod overhead;
 mod plot;
+mod promotion;
 mod report;
 mod rig;
 mod serving;
@@ -23,7 +24,7 @@ use figure::Figure;
 
 type Measure = fn() -> Vec<Figure>;
 
-const MEASURES: [(&str, Measure); 16] = [
+const MEASURES: [(&str, Measure); 18] = [
     ("ready", freshness::new_slot),
     ("ready_among_many", freshness::new_slot_among_many),
     ("confirm_busy", freshness::confirmation_under_load),
@@ -33,12 +34,14 @@ const MEASURES: [(&str, Measure); 16] = [
     ("barrier_latency", barrier::latency),
     ("barrier_record", barrier::cost_of_a_record),
     ("pgbench", overhead::pgbench),
+    ("transaction_cpu", overhead::pgbench_cpu),
     ("busy_consumer", consumer::confirming_every_commit),
     ("apply", subscriber::apply_rate),
     ("serving", serving::primary_cpu),
     ("idle", overhead::idle),
     ("scan", worker::scan),
-    ("promotion", overhead::promotion),
+    ("promotion", promotion::until_listed),
+    ("first_row", promotion::first_row_on_a_slow_disk),
     ("memory", worker::memory),
 ];
 

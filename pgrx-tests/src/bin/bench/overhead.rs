@@ -1,12 +1,12 @@
-//! What slotguard costs a server: throughput, WAL, idle time, and the time of a promotion.
+//! What slotguard costs a server: throughput, CPU, WAL and idle time.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use slotguard_tests::{Node, Process, Shutdown, Subscription};
+use slotguard_tests::{Node, Process, Subscription};
 
 use crate::figure::{Figure, Samples, Target, millis};
-use crate::rig::{PLAIN, Pair, Side, cpu, standby, stat, time, time_until_sure, turns};
+use crate::rig::{PLAIN, Pair, Side, cpu, stat, turns};
 use crate::sized;
 
 fn subscriber(pair: &Pair) -> Node {
@@ -19,13 +19,39 @@ fn subscribe(pair: &Pair, subscriber: &Node) -> Subscription {
 }
 
 /// A primary, a standby and a subscriber on each side, with each side's default barrier.
-pub fn pgbench() -> Vec<Figure> {
-    let pairs = Pair::both(Side::Plain, &[]);
+fn pipelines(settings: &[(&str, &str)]) -> ([Pair; 2], [Subscription; 2]) {
+    let pairs = Pair::both(Side::Plain, settings);
     let subscriptions = pairs.each_ref().map(|pair| {
         let z = subscriber(pair);
         [&pair.a, &z].into_iter().for_each(|node| pair.fill_for_pgbench(node, sized("4", "1")));
         subscribe(pair, &z)
     });
+    (pairs, subscriptions)
+}
+
+/// Of all the primary's processes. Both sides run at once and at one rate, so that whatever disturbs one disturbs both.
+pub fn pgbench_cpu() -> Vec<Figure> {
+    let (pairs, _subscriptions) = pipelines(&[("autovacuum", "off")]);
+    let _loads = pairs.each_ref().map(Pair::keep_busy);
+    let count = |pair: &Pair| pair.a.get::<f64>("select pg_snapshot_xmax(pg_current_snapshot())");
+    let processes = pairs.each_ref().map(|pair| pair.a.postmaster().children());
+    let look = || [0, 1].map(|side| (count(&pairs[side]), cpu(&processes[side])));
+    let (mut costs, mut before) = (<[Samples; 2]>::default(), look());
+    for _ in 0..sized(40, 2) {
+        thread::sleep(Duration::from_secs(1));
+        let now = look();
+        for side in 0..2 {
+            costs[side].push((now[side].1 - before[side].1) * 1e3 / (now[side].0 - before[side].0));
+        }
+        before = now;
+    }
+    let [ours, theirs] = costs;
+    let title = "Primary's CPU for a pgbench transaction, one subscriber, 500 a second";
+    vec![Figure::new(title, "µs", ours, Target::CostsAtMost(1.0)).against(PLAIN, theirs)]
+}
+
+pub fn pgbench() -> Vec<Figure> {
+    let (pairs, subscriptions) = pipelines(&[]);
     let run = |side: usize| -> f64 {
         let pair = &pairs[side];
         let options = ["--no-vacuum", "--client=4", "--protocol=prepared", sized("--time=3", "--time=1")];
@@ -92,44 +118,5 @@ pub fn idle() -> Vec<Figure> {
         Figure::new("Wake-ups of either worker in that time", "times", wakeups, Target::AtMost(15.0)),
         Figure::new("Idle CPU of the primary's worker, of one core", "%", primary, Target::AtMost(0.2)),
         Figure::new("Idle CPU of the standby's worker, of one core", "%", standby, Target::AtMost(0.2)),
-    ]
-}
-
-/// From the signal until the node is a primary and lists its slots, which waits for slotguard's takeover.
-pub fn promotion() -> Vec<Figure> {
-    const SLOTS: usize = 10;
-    let pairs = Pair::both(Side::Plain, &[("max_replication_slots", "30")]);
-    for pair in &pairs {
-        // Each heir is promoted beside the running primary, which would wait for it as for a dead member.
-        if pair.side == Side::Slotguard {
-            pair.set_barrier("");
-        }
-        pair.b.stop(Shutdown::Fast);
-        (1..=SLOTS).for_each(|number| pair.create_slot(&format!("s{number}")));
-    }
-    let mut times = <[Samples; 2]>::default();
-    for (round, side) in turns(sized(5, 1)) {
-        let pair = &pairs[side];
-        let heir = standby(&pair.cluster, pair.side, &format!("b{round}"), &pair.a);
-        pair.move_slots();
-        heir.catch_up(&pair.a);
-        if pair.side == Side::Slotguard {
-            time_until_sure("the slots are ready", || heir.get("select slotguard.failover_ready()"));
-        }
-        let mut slots = 0;
-        times[side].push(time(|| {
-            heir.request_promotion();
-            time_until_sure("the standby is promoted", || !heir.in_recovery());
-            slots = heir.get(
-                "select count(*) from pg_replication_slots where failover and invalidation_reason is null",
-            );
-        }));
-        assert_eq!(slots, if pair.side == Side::Slotguard { SLOTS } else { 0 });
-        heir.kill();
-    }
-    let [ours, theirs] = times;
-    vec![
-        Figure::new(format!("Promotion, with {SLOTS} slots"), "ms", ours, Target::AddsAtMost(50.0))
-            .against(PLAIN, theirs),
     ]
 }
