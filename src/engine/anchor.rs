@@ -35,8 +35,9 @@ fn state_paths() -> [PathBuf; 2] {
 }
 
 /// Whether this node has been a standby, and has not finished a takeover since.
-pub fn is_present(world: &dyn World) -> bool {
-    find(world).is_some() || world.file_exists(&state_paths()[1]).unwrap_or(false)
+pub fn is_present(world: &dyn World) -> Result<bool, Fault> {
+    let path = &state_paths()[1];
+    Ok(find(world).is_some() || world.file_exists(path).map_err(|why| Fault::file("look for", path, why))?)
 }
 
 pub fn find(world: &dyn World) -> Option<Slot> {

@@ -130,22 +130,25 @@ impl Target {
         Ok(slot)
     }
 
-    /// Changes the slot in place. None if it has changed since it was read: the server may have invalidated it.
+    /// Changes the slot in place. None if that must wait: the server may have invalidated it since it was read.
     /// After a move that needs no saving, the caller must recompute the horizons.
     pub fn update(&self, world: &dyn World, local: &LocalSlot) -> Result<Option<Slot>, Fault> {
         world.failpoint("copy_update")?;
         let (old, mut is_placed) = (local.slot, false);
-        if !(old.state.is_valid() || world.prepare_revival(&old)) {
+        // What a stream confirms would move the slot that has taken its slot's place.
+        let is_another = local.tagged.id().is_some_and(|id| id != self.tag.id);
+        let is_free = |slot: &Slot| !is_another || slot.active_pid.is_none();
+        if !is_free(&old) || !(old.state.is_valid() || world.prepare_revival(&old)) {
             return Ok(None);
         }
         // Beside another slot's state, a tag would pass that off as its own slot's. So the old one goes first, and the new
         // one comes last.
-        if local.tagged.id().is_some_and(|id| id != self.tag.id) {
+        if is_another {
             let nobody = SlotId(world.random()?);
             tags::update(world, &old, |tag| tag.id = nobody)?;
         }
         let new = world.change_slot(&old, &mut |slot| {
-            is_placed = slot.state == old.state || self.is_streamed(world, slot);
+            is_placed = is_free(slot) && (slot.state == old.state || self.is_streamed(world, slot));
             if is_placed {
                 self.install(world, slot);
             }

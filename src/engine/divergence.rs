@@ -11,7 +11,7 @@
 
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
-use slotguard_model::slot::{Slot, SlotState};
+use slotguard_model::slot::{Slot, SlotId, SlotState};
 use slotguard_model::{Lsn, Moment};
 
 use crate::gate::{Claim, Refusal};
@@ -141,6 +141,7 @@ fn warn_if_failed(world: &dyn World, outcome: Result<(), Fault>) {
 #[derive(Clone, Copy, Debug)]
 pub struct Probation {
     pub fork: Fork,
+    id: SlotId,
     role: u32,
     /// The slot's position when it was last known to be good.
     confirmed: Lsn,
@@ -162,8 +163,11 @@ pub enum Verdict {
 impl Probation {
     pub fn begin(world: &dyn World, local: &LocalSlot, role: u32) -> Option<Probation> {
         let (fork, confirmed) = (tested_fork(world, local)?, local.state().confirmed);
+        let id = local.tagged.id()?;
+        world.per_slot()[local.slot.index].set_judged(id, confirmed);
         Some(Probation {
             fork,
+            id,
             role,
             confirmed,
             sent: confirmed,
@@ -201,7 +205,9 @@ impl Probation {
         }
         let position = slot.state.confirmed;
         if !self.has_read_much() && (position <= self.confirmed || !self.fork.is_passed(position)) {
-            self.confirmed = position;
+            if std::mem::replace(&mut self.confirmed, position) != position {
+                world.per_slot()[slot.index].set_judged(self.id, position);
+            }
             return Ok(Verdict::Undecided);
         }
         let was_sent = position <= self.sent;

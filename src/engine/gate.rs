@@ -66,7 +66,7 @@ fn phase(world: &dyn World) -> Option<Phase> {
 
 /// Whether the records may name slots that this node lacks, or has under a user's name.
 fn may_inherit(world: &dyn World) -> bool {
-    world.shared().replay.is_archive_recovery.get() || anchor::is_present(world)
+    world.shared().replay.is_archive_recovery.get() || anchor::is_present(world).unwrap_or(true)
 }
 
 /// Holds back a command that is about to look for a slot, so that it most likely finds the slot as it will stay.

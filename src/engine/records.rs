@@ -11,7 +11,6 @@ use std::time::Duration;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::{Record, Unreadable};
 use slotguard_model::replayed::ReplayedSlots;
-use slotguard_model::slot::ANCHOR;
 use slotguard_model::wal::PrimaryEvent;
 use slotguard_model::{Lsn, Moment};
 
@@ -21,6 +20,8 @@ use crate::world::{Fault, LogLine, ReadError, WalItem, World};
 /// A file that cannot be read may be one that the walreceiver or a promotion is still writing. It is reported
 /// once that has lasted this long.
 const REPORT_AFTER: Duration = Duration::from_secs(3);
+/// How far before the last checkpoint a whole set is looked for. Consumers wait meanwhile, and there may be none.
+const GO_BACK_BYTES: u64 = 1 << 30;
 
 pub struct RecordReader {
     pub replayed: ReplayedSlots,
@@ -36,6 +37,7 @@ pub struct RecordReader {
     /// A saved state means nothing until replay is back where it was saved.
     saved_at: Option<Lsn>,
     stuck_since: Option<Moment>,
+    has_gone_back: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,6 +69,7 @@ impl RecordReader {
             follows_replay: false,
             saved_at: None,
             stuck_since: None,
+            has_gone_back: false,
         }
     }
 
@@ -111,7 +114,9 @@ impl RecordReader {
                 newest.is_some_and(|newest| history.timeline_at(Lsn(newest.end.0 - 1)) != newest.timeline);
             // After a promotion the state goes on through this node's own records.
             if (replayed < saved_at && world.end_of_wal() < saved_at) || is_foreign {
-                self.start_over(world, "it describes WAL that this node has not replayed");
+                // The primary logs every slot when a checkpoint begins, so the last restartpoint is a place to start.
+                let from = replay.first.get().get().filter(|_| is_over).unwrap_or_else(|| world.redo());
+                self.start_over(world, from, "it describes WAL that this node has not replayed");
             }
         }
         if self.follows_replay
@@ -180,40 +185,55 @@ impl RecordReader {
     /// the slots. Only WAL that the server has removed is given up on.
     fn on_error(&mut self, world: &dyn World, error: &ReadError, recovery_is_over: bool) {
         let redo = world.redo();
-        let is_gone = self.position < world.segment_of(redo) && !world.has_segment(self.position);
+        // Older WAL than replay has needed may be a file that backfill has yet to verify.
+        let is_unverified = self.has_gone_back && matches!(error, ReadError::Invalid { .. });
+        let is_gone =
+            self.position < world.segment_of(redo) && (is_unverified || !world.has_segment(self.position));
         if !is_gone && world.since(*self.stuck_since.get_or_insert(world.now())) < REPORT_AFTER {
             return;
         }
         self.stuck_since = None;
         world.report(&Fault::new(error));
         if !recovery_is_over && self.position < redo {
-            self.start_over(world, "the WAL that follows it cannot be read");
+            self.start_over(
+                world,
+                oldest_record(world, self.position),
+                "the WAL that follows it cannot be read",
+            );
         } else if is_gone {
-            // The last whole set came after the last restartpoint, which the server still has, or it came from
-            // this node. Until then the entries count as stale.
+            // Until the next whole set, the entries count as stale.
             self.replayed.note_unreadable(self.position, Unreadable::Damaged);
-            // A primary's last checkpoint may have no whole set after it, but the WAL of an earlier one may be here.
-            let before = |segment: &Lsn| Lsn(segment.0.checked_sub(world.segment_size())?).get();
-            let segments = iter::successors(Some(world.segment_of(redo)), before);
-            let oldest =
-                segments.take_while(|&segment| segment > self.position && world.has_segment(segment)).last();
-            let next = oldest.and_then(|segment| world.find_record(segment, redo)).unwrap_or(redo);
-            self.position = next.min(self.scan_until);
+            self.position = oldest_record(world, self.position).min(self.scan_until);
         }
     }
 
-    /// The primary logs every slot when a checkpoint begins, so the last restartpoint is a place to start. A shutdown
-    /// checkpoint has no whole set after it, but the anchor may know of one before.
-    fn start_over(&mut self, world: &dyn World, why: &str) {
-        let from =
-            world.shared().replay.first.get().get().filter(|_| !world.in_recovery()).unwrap_or(world.redo());
-        let by_anchor = world.find_slot(&ANCHOR).map(|anchor| anchor.state.confirmed);
-        let from = by_anchor.filter(|&start| start > self.position).map_or(from, |start| start.min(from));
+    fn start_over(&mut self, world: &dyn World, from: Lsn, why: &str) {
         let detail =
             format!("Its state at {} cannot be used: {why}. It reads again from {from}.", self.position);
         world.log(LogLine::warning("slotguard is rebuilding its state from the WAL").detail(detail));
         *self = RecordReader::following(world, None, from);
     }
+
+    /// Recovery is over, and all has been read. If that had no record of the whole set, this has older WAL read too, once.
+    /// The primary logs one when a checkpoint begins, but not after a shutdown checkpoint, or while its worker hangs.
+    pub fn go_back(&mut self, world: &dyn World) -> bool {
+        if self.replayed.has_whole_set() || std::mem::replace(&mut self.has_gone_back, true) {
+            return false;
+        }
+        self.extend_to(self.goal());
+        let limit = Lsn(world.redo().0.saturating_sub(GO_BACK_BYTES));
+        (self.position, self.restarts) = (oldest_record(world, limit).min(self.position), None);
+        true
+    }
+}
+
+/// The first record in a later segment than `after` from which all the WAL is here.
+fn oldest_record(world: &dyn World, after: Lsn) -> Lsn {
+    let redo = world.redo();
+    let before = |segment: &Lsn| Lsn(segment.0.checked_sub(world.segment_size())?).get();
+    let segments = iter::successors(Some(world.segment_of(redo)), before);
+    let oldest = segments.take_while(|&segment| segment > after && world.has_segment(segment)).last();
+    oldest.and_then(|segment| world.find_record(segment, redo)).unwrap_or(redo)
 }
 
 /// Reads the WAL from `from` toward `until` for one slice of the worker's time, and counts it.

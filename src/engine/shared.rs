@@ -155,6 +155,9 @@ pub struct PerSlot {
     refused_at: AtomicTime,
     /// That refusal was for the consumer's position.
     pub was_diverged: Flag,
+    /// The slot that a stream on probation has last had, and its position when that was last known to be good.
+    judged: Fingerprint,
+    judged_at: AtomicLsn,
 }
 
 /// Marks a copy that a consumer streams from, and that is therefore not where the follower has left it. The mark is set
@@ -219,6 +222,15 @@ impl PerSlot {
 
     pub fn refused_at(&self, name: Name) -> Option<Timestamp> {
         self.refused_at.get().filter(|_| self.refused.matches(name))
+    }
+
+    pub fn set_judged(&self, id: SlotId, position: Lsn) {
+        self.judged_at.set(position);
+        self.judged.set(Some(id));
+    }
+
+    pub fn judged(&self, id: SlotId) -> Option<Lsn> {
+        self.judged.matches(id).then(|| self.judged_at.get())
     }
 
     pub fn set_copy(&self, state: Option<&SlotState>) {

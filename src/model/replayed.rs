@@ -158,7 +158,11 @@ impl ReplayedSlots {
 
     /// Whether a slot that is not here is known not to be guarded.
     pub fn is_complete(&self) -> bool {
-        self.whole_at.is_some() && self.has_read_all()
+        self.has_whole_set() && self.has_read_all()
+    }
+
+    pub fn has_whole_set(&self) -> bool {
+        self.whole_at.is_some()
     }
 
     /// Whether each record could be read, since the whole set or since reading began.

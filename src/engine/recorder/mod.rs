@@ -395,9 +395,10 @@ impl Recorder {
             // The walsender has yet to judge this confirmation, and may undo it.
             let tested =
                 slots::tested_fork(world, local).filter(|fork| active && entry.state.restart <= fork.lsn);
-            if let Some(fork) = tested.filter(|fork| fork.is_passed(entry.state.confirmed)) {
-                entry.state.confirmed =
-                    last.map_or(fork.lsn, |last| last.entry.state.confirmed).max(entry.state.restart);
+            if tested.is_some_and(|fork| fork.is_passed(entry.state.confirmed))
+                && let Some(good) = world.per_slot()[local.slot.index].judged(entry.id)
+            {
+                entry.state.confirmed = entry.state.confirmed.min(good.max(entry.state.restart));
             }
             if local.tag().is_none() {
                 // With no identity it can be announced, but not vouched for.

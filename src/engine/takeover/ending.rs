@@ -15,7 +15,7 @@ use slotguard_model::{Lsn, Name, Timeline};
 use crate::recorder::{self, snapshots::Snapshots};
 use crate::records::RecordReader;
 use crate::world::{Fault, LogLine, World};
-use crate::{anchor, copies, follower, slots};
+use crate::{copies, follower, slots};
 
 pub struct Ending {
     /// The records up to the end of the WAL, as they were before this worker wrote any.
@@ -67,6 +67,7 @@ impl Ending {
         world: &dyn World,
         records: &RecordReader,
         resumed_on: Timeline,
+        was_standby: bool,
         local: &[LocalSlot],
     ) -> Ending {
         let (history, mut replayed) = (world.history(), records.replayed.clone());
@@ -80,7 +81,7 @@ impl Ending {
             local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline))
                 || local.state().plugin == HELD_PLUGIN
         };
-        let inherits = promoted || anchor::is_present(world) || local.iter().any(is_inherited);
+        let inherits = was_standby || local.iter().any(is_inherited);
         let by_history = match replayed.newest() {
             Some(newest) => history.fork_from(newest.timeline),
             None => history.last_fork(),

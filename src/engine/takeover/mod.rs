@@ -90,7 +90,7 @@ impl Takeover {
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
             // The checkpoint that has ended crash recovery is the fork, so the reader must get that far.
-            None if anchor::is_present(world) => {
+            None if anchor::is_present(world).unwrap_or(true) => {
                 let from = replay.first.get().get().unwrap_or_else(|| world.redo());
                 RecordReader::between(None, from, world.end_of_records())
             }
@@ -139,7 +139,11 @@ impl Takeover {
             self.prerequisites.backfill.retry_now();
         }
         if self.has_read() {
-            if asked || reloaded || world.now() >= self.next_review {
+            // The next record must not say that a held slot's catalog is kept if the anchor has been invalidated.
+            let is_valid = |anchor: &Slot| world.reread_slot(anchor).is_some_and(|now| now.state.is_valid());
+            let has_lost_anchor =
+                self.prerequisites.anchor.slot.as_ref().is_ok_and(|anchor| !is_valid(anchor));
+            if asked || reloaded || has_lost_anchor || world.now() >= self.next_review {
                 self.review(world, SLICE);
             }
             return self.next_review.since(world.now());
@@ -153,7 +157,14 @@ impl Takeover {
             }
             Progress::CaughtUp => {}
         }
-        self.begin(world);
+        let Ok(has_anchor) = anchor::is_present(world).inspect_err(|fault| world.report(fault)) else {
+            return 10 * MOMENT;
+        };
+        let was_standby = has_anchor || world.shared().replay.is_archive_recovery.get();
+        if was_standby && self.records.go_back(world) {
+            return Duration::ZERO;
+        }
+        self.begin(world, was_standby);
         if let (Some(lease), Some(ending)) = (lease, &self.ending) {
             lease.open(&ending.replayed, ending.at.or(world.replayed()).unwrap_or_default());
         }
@@ -162,10 +173,10 @@ impl Takeover {
         self.next_review.since(world.now())
     }
 
-    fn begin(&mut self, world: &dyn World) {
+    fn begin(&mut self, world: &dyn World, was_standby: bool) {
         let _ = world.failpoint("takeover_begin").inspect_err(|fault| world.report(fault));
         let (shared, local) = (&world.shared().takeover, self.cache.refresh(world));
-        let ending = Ending::new(world, &self.records, self.resumed_on, local);
+        let ending = Ending::new(world, &self.records, self.resumed_on, was_standby, local);
         let names: BTreeSet<Name> = if shared.phase() == Phase::Reading {
             ending.fork.into_iter().for_each(|fork| shared.set_fork(fork));
             warn_of_unknown_slots(world, &ending, local);

@@ -13,6 +13,7 @@ use crate::consumers::Client;
 use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
+use crate::truth::Facts;
 use crate::users::GUARDED;
 use crate::wal::{Content, Position, SEGMENT};
 
@@ -111,8 +112,9 @@ impl Cluster {
             // max_slot_wal_keep_size has removed the only record that had the snapshot, and a crash the worker's copy of it.
             Reason::SnapshotMissing { .. } if at == primary => {
                 let rows = status.rows.iter().filter(|row| row.reason.as_ref() == Some(reason));
+                let is_excused = |facts: &Facts| facts.has_lost_track || facts.may_lack_snapshot;
                 let lost: Vec<_> =
-                    rows.filter(|row| row.held && self.facts(&row.state).has_lost_track).collect();
+                    rows.filter(|row| row.held && is_excused(&self.facts(&row.state))).collect();
                 lost.into_iter().for_each(|row| _ = self.drop_slot(at, row.state.name));
                 self.checkpoint(primary);
             }

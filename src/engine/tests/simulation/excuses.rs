@@ -121,19 +121,20 @@ impl Cluster {
         slot.into_iter().for_each(|slot| self.facts(&slot.state).may_move_back = true);
     }
 
-    /// A file could not be read. If that is a tag which the takeover goes by, the slot loses what no record says of it: its
-    /// highest position, and, if no record names it at all and the node crashes, its place among this node's own slots.
+    /// A file could not be read. If that is a tag or a snapshot which the takeover goes by, the slot loses what no record says
+    /// of it: its highest position, and, if no record names it at all and the node crashes, its place among this node's own slots.
     pub fn excuse_failed_read(&self, at: usize, path: &Path) {
         let node = self.node(at);
-        let slot = node.all().find(|slot| tags::path(&slot.name()) == path);
         let is_taking_over = node.is_primary() && node.run.memory.shared.takeover.phase() != Phase::Done;
-        let Some(slot) = slot.filter(|_| is_taking_over) else { return };
-        let mut entries = node.wal.entries_of(&slot.state).peekable();
-        if entries.peek().is_none() {
-            self.truth.borrow_mut().owed.retain(|_, owed| *owed != slot.state.database);
+        let is_needed = |slot: &Slot| tags::path(&slot.name()) == path || path.starts_with(files::SNAPSHOTS);
+        for slot in node.all().filter(|slot| is_taking_over && is_needed(slot)) {
+            if node.wal.entries_of(&slot.state).next().is_none() {
+                self.truth.borrow_mut().owed.retain(|_, owed| *owed != slot.state.database);
+            }
+            let mut facts = self.facts(&slot.state);
+            facts.may_move_back |= facts.has_confirmed_backwards;
+            facts.may_lack_snapshot |= path == files::snapshot_path(slot.state.restart);
         }
-        let mut facts = self.facts(&slot.state);
-        facts.may_move_back |= facts.has_confirmed_backwards;
     }
 
     /// The last primary has been started, in any role.
@@ -205,7 +206,10 @@ impl Cluster {
         for slot in node.all().filter(|_| self.leader.get() != at) {
             let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
             let is_tagged = node.is_tagged(&slot.name());
-            self.facts(&slot.state).is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
+            let mut facts = self.facts(&slot.state);
+            facts.is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
+            // The fork is taken to be the first restart since the last record, which only such a position can be beyond.
+            facts.may_be_refused |= !begins_timeline && facts.has_overshot;
         }
     }
 }

@@ -303,7 +303,7 @@ impl Wal for Process<'_> {
         // On a primary, a failure of this is a PANIC.
         let is_primary = self.node().is_primary();
         let mut node =
-            if is_primary { self.call() } else { self.syncing("flush the WAL").map_err(Fault::new)? };
+            if is_primary { self.node() } else { self.syncing("flush the WAL").map_err(Fault::new)? };
         node.min_recovery = node.min_recovery.max(lsn);
         node.run.unflushed.take_if(|end| *end <= lsn);
         Ok(())
@@ -387,7 +387,10 @@ impl Files for Process<'_> {
     }
 
     fn list_folder(&self, path: &Path) -> io::Result<Vec<String>> {
-        self.fallible("list a folder")?.disk.try_list(&path.to_string_lossy())
+        self.fallible("list a folder")
+            .inspect_err(|_| self.cluster.excuse_failed_read(self.at, path))?
+            .disk
+            .try_list(&path.to_string_lossy())
     }
 
     fn write_file(&self, path: &Path, offset: u64, bytes: &[u8]) -> io::Result<()> {

@@ -64,6 +64,8 @@ pub struct Facts {
     pub has_lost_records: bool,
     /// Its catalog can have been pruned with slotguard none the wiser. Each place that sets this says why.
     pub may_lack_catalog: bool,
+    /// A takeover could not read its snapshot, and may have logged it as held without that.
+    pub may_lack_snapshot: bool,
 }
 
 impl Facts {

@@ -38,14 +38,12 @@ impl Cluster {
                 .for_each(|content| self.log(at, content));
             return Some(());
         }
-        self.log(at, Content::Rewrite(removable.unwrap_or(0)));
-        let mut node = self.node(at);
-        if node.run.required_xmin.is_some() {
-            let path = Path::new(MAPPINGS).join(mapping_name(node.wal.end()));
-            node.disk.put(&path, b"mapping");
-            drop(node);
+        if self.node(at).run.required_xmin.is_some() {
+            let path = Path::new(MAPPINGS).join(mapping_name(self.node(at).wal.end()));
+            self.node(at).disk.put(&path, b"mapping");
             self.log(at, Content::Mapping);
         }
+        self.log(at, Content::Rewrite(removable.unwrap_or(0)));
         Some(())
     }
 

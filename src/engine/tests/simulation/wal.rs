@@ -103,6 +103,11 @@ pub struct Prefix {
 }
 
 impl Prefix {
+    /// The file that a rewrite gives the catalog.
+    fn next_catalog_file(&self) -> u32 {
+        self.catalog_file.max(FIRST_USER_FILE) + 1
+    }
+
     pub fn timeline(&self) -> Timeline {
         self.history.0.last().expect("a history has a timeline").0
     }
@@ -115,7 +120,7 @@ impl Prefix {
             Content::PruneCatalog(xid) => self.removed = self.removed.max(*xid),
             Content::Rewrite(xid) => {
                 self.removed = self.removed.max(*xid);
-                self.catalog_file = self.catalog_file.max(FIRST_USER_FILE) + 1;
+                self.catalog_file = self.next_catalog_file();
             }
             Content::ShutdownCheckpoint | Content::EndOfRecovery => self.is_pin_known = false,
             Content::Record(bytes) => self.apply_record(bytes, start),
@@ -184,7 +189,7 @@ impl Item {
                 CatalogEvent::Mapping(Mapping {
                     file_name,
                     lsn,
-                    rewritten: file(self.after.catalog_file),
+                    rewritten: file(self.after.next_catalog_file()),
                     offset: 0,
                     bytes: b"mapping",
                 })
