@@ -9,7 +9,7 @@ use slotguard_model::tag::Tag;
 use slotguard_model::{Lsn, Name, Xid};
 
 use crate::world::{Fault, World};
-use crate::{files, tags};
+use crate::{files, gate, tags};
 
 /// See `PerSlot::in_history`.
 pub fn is_in_history(world: &dyn World, local: &LocalSlot) -> bool {
@@ -61,15 +61,19 @@ impl Target {
     /// Replay may have raised the copies' horizon past this state's already, for a record that the follower has yet
     /// to read. It stays raised, or 16 and later would invalidate the copy at the next pruning. No edit runs while
     /// replay's does, so a horizon that is not seen here is one that replay will apply itself.
-    fn place(&self, world: &dyn World, slot: &mut Slot) {
+    fn place(&self, world: &dyn World, slot: &Slot) -> Slot {
         let raised = world.shared().replay.horizon().filter(|_| world.in_recovery()).unwrap_or(Xid::NONE);
         let state = if self.is_streamed(world, slot) {
             SlotState { restart: slot.state.restart, ..copy::restored(&self.state, &slot.state) }
         } else {
             self.state
         };
-        (slot.state, slot.synced) = (state, self.synced);
-        slot.effective_catalog_xmin = state.catalog_xmin.raised_to(raised);
+        Slot {
+            state,
+            synced: self.synced,
+            effective_catalog_xmin: state.catalog_xmin.raised_to(raised),
+            ..*slot
+        }
     }
 
     /// Whether a consumer streams from this very slot, whose restart_lsn is then its walsender's to move.
@@ -83,14 +87,15 @@ impl Target {
     }
 
     fn install(&self, world: &dyn World, slot: &mut Slot) {
-        self.place(world, slot);
+        let placed = self.place(world, slot);
+        gate::replace_state(world, slot, placed.state);
+        *slot = placed;
         world.per_slot()[slot.index].set_copy(Some(&slot.state));
     }
 
     /// Whether `local` is all that it is to be.
     pub fn is_met_by(&self, world: &dyn World, local: &LocalSlot) -> bool {
-        let mut wanted = local.slot;
-        self.place(world, &mut wanted);
+        let mut wanted = self.place(world, &local.slot);
         // 15 knows only one cause of invalidation.
         wanted.state.invalidated =
             wanted.state.invalidated.map(|cause| local.state().invalidated.unwrap_or(cause));
@@ -118,16 +123,16 @@ impl Target {
         tags::update(world, slot, |tag| tag.clone_from(&self.tag))
     }
 
-    /// Makes the slot. A crash or an error on the way leaves none.
+    /// Makes the slot. A crash on the way leaves none.
     pub fn create(&self, world: &dyn World) -> Result<Slot, Fault> {
         world.failpoint("copy_create")?;
         self.bind_recovery(world)?;
         let mut prepare =
             |slot: &Slot| self.write_tag(world, slot).and_then(|()| world.failpoint("copy_persist"));
-        let slot =
-            world.create_slot(&self.state.name, &mut prepare, &mut |slot| self.install(world, slot))?;
+        let made = world.create_slot(&self.state.name, &mut prepare, &mut |slot| self.install(world, slot));
+        // It is there even if it could not be saved.
         world.recompute_horizons();
-        Ok(slot)
+        made
     }
 
     /// Changes the slot in place. None if that must wait: the server may have invalidated it since it was read.
@@ -146,6 +151,10 @@ impl Target {
         if is_another {
             let nobody = SlotId(world.random()?);
             tags::update(world, &old, |tag| tag.id = nobody)?;
+        }
+        // Once a held slot holds its catalog again, only its tag says that it has not done so all along.
+        if self.tag.held.is_some() && !old.holds(self.state.horizon()) {
+            tags::update(world, &old, |tag| tag.held = self.tag.held)?;
         }
         let new = world.change_slot(&old, &mut |slot| {
             is_placed = is_free(slot) && (slot.state == old.state || self.is_streamed(world, slot));

@@ -11,7 +11,7 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::reason::Reason;
 use slotguard_model::record::Entry;
-use slotguard_model::slot::ANCHOR;
+use slotguard_model::slot::{ANCHOR, Slot, SlotState};
 use slotguard_model::tag::Tagged;
 use slotguard_model::{Lsn, Moment, Name};
 
@@ -127,6 +127,17 @@ pub fn check_taken_over(world: &dyn World, name: Name, is_recorded: bool) -> Res
     held_for(world, &name, is_recorded).map_or(Ok(()), |reason| Err(Refusal::Held(name, reason.into())))
 }
 
+/// For an edit of `slot`. A consumer reads the slot's state before it comes to the gate, so one that has acquired the
+/// slot by now must be refused there, and come again. A stream on a standby goes by its primary's word instead.
+pub(crate) fn replace_state(world: &dyn World, slot: &mut Slot, state: SlotState) {
+    let place = &world.per_slot()[slot.index];
+    let matters = slot.state != SlotState { failover: slot.state.failover, ..state };
+    if let Some(pid) = slot.active_pid.filter(|_| matters && !place.served.is_streaming(slot)) {
+        place.early_consumer.store(pid, SeqCst);
+    }
+    slot.state = state;
+}
+
 /// This process is about to decode from `local`, which it has acquired.
 pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
     let name = local.slot.name();
@@ -139,7 +150,13 @@ pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
         return Err(Refusal::OwnSlot(name));
     }
     let is_recorded = local.is_recorded() || local.tagged == Tagged::Damaged;
-    check_taken_over(world, name, is_recorded)?;
+    let taken_over = check_taken_over(world, name, is_recorded);
+    let was_early =
+        Some(world.per_slot()[local.slot.index].early_consumer.swap(0, SeqCst)) == local.slot.active_pid;
+    taken_over?;
+    if was_early && !world.in_recovery() {
+        return Err(Refusal::NotTakenOver(name));
+    }
     match &local.tagged {
         _ if !world.enabled() => Ok(()),
         Tagged::Unreadable(problem) => Err(Refusal::TagUnreadable(Fault::new(problem))),
@@ -159,7 +176,12 @@ pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
 /// slot that is being made is not persistent yet, so a refusal leaves nothing behind.
 pub fn check_creation(world: &dyn World, name: Name) -> Result<(), Refusal> {
     match phase(world) {
-        Some(Phase::Reading) if may_inherit(world) => Err(Refusal::NotTakenOver(name)),
+        // Once the worker has looked at the slots, it could take a new one for the one that had this name.
+        Some(Phase::Reading)
+            if may_inherit(world) || world.shared().takeover.settling_since.get().is_some() =>
+        {
+            Err(Refusal::NotTakenOver(name))
+        }
         Some(Phase::Holding) => {
             // A slot of this name may just have been dropped. That must be in the WAL before there is a new one, or
             // a crash would leave the new slot in the way of the old one's record.

@@ -12,6 +12,8 @@
 //! While a stream runs, the server moves the copy as it does a primary's slot. Replay and the worker only raise its
 //! confirmed_flush and catalog_xmin to each record's.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use slotguard_model::claim::Grant;
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
@@ -60,6 +62,7 @@ pub fn mark(world: &dyn World, local: &LocalSlot) -> Result<(), Unserved> {
         is_followed = place.has_copy(&slot.state);
         if is_followed {
             place.served.begin(slot, id);
+            place.early_consumer.store(0, SeqCst);
         }
     });
     if is_followed { Ok(()) } else { Err(Unserved::NotFollowed) }
@@ -212,6 +215,12 @@ impl Served {
                 slot.state.confirmed = slot.state.confirmed.min(limit.max(served.recorded.get().min(end)));
             });
             self.kept = changed.map_or(position, |slot| slot.state.confirmed);
+            // The server saves a slot whose other positions it moves, and a crash must not bring this one back.
+            let others = |slot: &Slot| (slot.state.restart, slot.state.catalog_xmin);
+            if let Some(slot) = changed.filter(|slot| others(slot) != others(&self.slot)) {
+                self.slot = slot;
+                world.save_slot(&slot).unwrap_or_else(|fault| world.report(&fault));
+            }
         }
     }
 

@@ -155,6 +155,8 @@ pub struct PerSlot {
     refused_at: AtomicTime,
     /// That refusal was for the consumer's position.
     pub was_diverged: Flag,
+    /// A process that had acquired the slot when slotguard changed it, until that has come to the gate.
+    pub early_consumer: AtomicI32,
     /// The slot that a stream on probation has last had, and its position when that was last known to be good.
     judged: Fingerprint,
     judged_at: AtomicLsn,

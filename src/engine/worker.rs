@@ -250,7 +250,7 @@ impl Primary {
         for mut row in self.takeover.iter().flat_map(Takeover::rows) {
             row.recorded = self.recorder.recorded(&row.state.name);
             row.confirmed_at = self.recorder.confirmed_at(&row.state.name);
-            // A slot that only waits for an early consumer to leave has a row from the recorder too.
+            // A held slot that can be logged as it is has a row from the recorder too.
             rows.retain(|other| other.state.name != row.state.name);
             rows.push(row);
         }

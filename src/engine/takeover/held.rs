@@ -12,7 +12,7 @@ use super::ending::{self, Ending, Inherited, Plan};
 use crate::copies::Target;
 use crate::prerequisites::Prerequisites;
 use crate::world::{Fault, LogLine, World};
-use crate::{anchor, slots, tags};
+use crate::{anchor, gate, slots, tags};
 
 /// What all slots share in one review.
 pub struct Review<'a> {
@@ -62,8 +62,6 @@ struct Progress {
     held_at: Lsn,
     /// Says when the transactions have ended that were running when the slot began to hold its catalog again.
     older_transactions: Option<Box<dyn Fn() -> bool>>,
-    /// A process that had acquired the slot when it was last changed, and so may have read the old state.
-    early_consumer: Option<i32>,
 }
 
 impl HeldSlot {
@@ -93,12 +91,12 @@ impl HeldSlot {
 
     /// Whether a fault keeps the takeover from knowing what to tell the standbys of the slot.
     pub fn is_unknown(&self) -> bool {
-        matches!(self.plan, Some(Plan::Undecided(_) | Plan::Retag(_))) && self.recorded.is_none()
+        matches!(self.plan, Some(Plan::Undecided(_))) && self.recorded.is_none()
     }
 
     /// Whether the recorder can log the slot as it is. Only its consumer has to wait, and only for a moment.
     pub fn is_recordable(&self) -> bool {
-        matches!(self.plan, Some(Plan::Restore(_)))
+        matches!(self.plan, Some(Plan::Restore(_) | Plan::Retag(_)))
     }
 
     /// Whether a slot has yet to be made for it.
@@ -136,7 +134,7 @@ impl HeldSlot {
             (Plan::Retag(new), Some(local)) => {
                 review.reported(tags::update(world, &local.slot, |tag| tag.clone_from(new)))
             }
-            (Plan::Restore(last), Some(local)) => progress.restore(review, local, last.as_deref()),
+            (Plan::Restore(last), Some(local)) => restore(review, local, last.as_deref()),
             (Plan::Leave | Plan::Drop | Plan::Retag(_) | Plan::Restore(_), None) => Ok(()),
             (Plan::Clash(entry), Some(local)) => {
                 progress.watch_catalog(review, entry, None);
@@ -200,57 +198,6 @@ impl HeldSlot {
 }
 
 impl Progress {
-    fn restore(
-        &mut self,
-        review: &mut Review<'_>,
-        local: &LocalSlot,
-        last: Option<&Entry>,
-    ) -> Result<(), Reason> {
-        // The slot may have been dropped and made again since it was first seen, or even since `local` was read.
-        let last = last.filter(|last| local.tagged.id() == Some(last.id));
-        // After a failover that has begun no timeline, the record can be another node's.
-        if let Some(last) =
-            last.filter(|last| copy::restored(local.state(), &last.state).restart > local.state().restart)
-        {
-            review.prerequisites.provide_snapshot(
-                review.world,
-                last,
-                &last.state,
-                &review.ending.replayed,
-            )?;
-        }
-        let (highest, mut is_as_read) = (local.tag().and_then(|tag| tag.highest), true);
-        // The effective horizon stays as it is: as in the server, one takes effect only once it is on disk.
-        let restored = review.world.change_slot(&local.slot, &mut |slot| {
-            is_as_read = slot.state == *local.state();
-            if is_as_read {
-                let state = last.map_or(slot.state, |last| copy::restored(&slot.state, &last.state));
-                slot.state = highest.map_or(state, |highest| highest.lift(state));
-            }
-        });
-        if !is_as_read {
-            return Err(review.not_yet.clone());
-        }
-        restored.map_or(Ok(()), |slot| self.outwait_early_consumer(review, local, &slot))
-    }
-
-    /// A consumer reads the slot's state before it comes to the gate. One that had the slot before it was changed
-    /// must be refused there, and come again.
-    fn outwait_early_consumer(
-        &mut self,
-        review: &Review<'_>,
-        before: &LocalSlot,
-        now: &Slot,
-    ) -> Result<(), Reason> {
-        if now.state != *before.state() {
-            self.early_consumer = now.active_pid;
-        }
-        // A stream that began on this standby had the old primary's word for its state, and waits for the takeover.
-        let is_served = review.world.per_slot()[now.index].served.is_streaming(now);
-        self.early_consumer.take_if(|pid| now.active_pid != Some(*pid) || is_served);
-        self.early_consumer.map_or(Ok(()), |_| Err(review.not_yet.clone()))
-    }
-
     /// Takes note if nothing holds the catalog of `entry` now. Vacuum may then remove it at any moment.
     fn watch_catalog(&mut self, review: &Review<'_>, entry: &mut Entry, copy: Option<&Slot>) {
         let (horizon, end) = (entry.state.horizon(), review.world.end_of_wal());
@@ -322,7 +269,6 @@ impl Progress {
             // With no plugin to load, no server gives a wrong stream, so the slot needs no disguise for this.
             review.prerequisites.check_plugin(world, entry)?;
         }
-        copy.map_or(Ok(()), |copy| self.outwait_early_consumer(review, copy, &slot))?;
         if let Some(lsn) = *recorded_at {
             world.per_slot()[slot.index].note_recorded(
                 Entry::digest(entry.id, &entry.state, entry.fork),
@@ -349,8 +295,6 @@ impl Progress {
                     review.has_time()?;
                 }
                 let updated = target.update(world, copy);
-                // Whether or not it could be saved, the slot may have changed under a consumer that has acquired it.
-                self.early_consumer = world.reread_slot(&copy.slot).and_then(|slot| slot.active_pid);
                 world.recompute_horizons();
                 updated
             }
@@ -366,6 +310,28 @@ impl Progress {
         self.place = Some(slot.index);
         Ok(slot)
     }
+}
+
+/// Brings a slot of this primary's up to its `last` record.
+fn restore(review: &mut Review<'_>, local: &LocalSlot, last: Option<&Entry>) -> Result<(), Reason> {
+    // The slot may have been dropped and made again since it was first seen, or even since `local` was read.
+    let last = last.filter(|last| local.tagged.id() == Some(last.id));
+    // After a failover that has begun no timeline, the record can be another node's.
+    if let Some(last) =
+        last.filter(|last| copy::restored(local.state(), &last.state).restart > local.state().restart)
+    {
+        review.prerequisites.provide_snapshot(review.world, last, &last.state, &review.ending.replayed)?;
+    }
+    let (highest, mut is_as_read) = (local.tag().and_then(|tag| tag.highest), true);
+    // The effective horizon stays as it is: as in the server, one takes effect only once it is on disk.
+    review.world.change_slot(&local.slot, &mut |slot| {
+        is_as_read = slot.state == *local.state();
+        if is_as_read {
+            let state = last.map_or(slot.state, |last| copy::restored(&slot.state, &last.state));
+            gate::replace_state(review.world, slot, highest.map_or(state, |highest| highest.lift(state)));
+        }
+    });
+    if is_as_read { Ok(()) } else { Err(review.not_yet.clone()) }
 }
 
 /// Whether the slot can be given the state of its entry. If it is proven beyond repair, that state becomes an

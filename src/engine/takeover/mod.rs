@@ -90,7 +90,7 @@ impl Takeover {
             }
             Some(position) => RecordReader::between(loaded.replayed, position, world.end_of_records()),
             // The checkpoint that has ended crash recovery is the fork, so the reader must get that far.
-            None if anchor::is_present(world).unwrap_or(true) => {
+            None if anchor::is_present(world).unwrap_or(false) => {
                 let from = replay.first.get().get().unwrap_or_else(|| world.redo());
                 RecordReader::between(None, from, world.end_of_records())
             }
@@ -175,7 +175,9 @@ impl Takeover {
 
     fn begin(&mut self, world: &dyn World, was_standby: bool) {
         let _ = world.failpoint("takeover_begin").inspect_err(|fault| world.report(fault));
-        let (shared, local) = (&world.shared().takeover, self.cache.refresh(world));
+        let shared = &world.shared().takeover;
+        shared.settling_since.set_if_none(world.now());
+        let local = self.cache.refresh(world);
         let ending = Ending::new(world, &self.records, self.resumed_on, was_standby, local);
         let names: BTreeSet<Name> = if shared.phase() == Phase::Reading {
             ending.fork.into_iter().for_each(|fork| shared.set_fork(fork));
@@ -185,7 +187,8 @@ impl Takeover {
             let recorded = ending.replayed.slots().map(|slot| slot.entry.state.name);
             logical.map(|local| local.slot.name()).chain(recorded).collect()
         } else {
-            // An earlier worker has let the others go, and they may be in use.
+            // An earlier worker has let the others go, and they may be in use. It may have died just as it made a slot.
+            world.recompute_for_every_session();
             world.published(Published::Held).rows.iter().map(|row| row.state.name).collect()
         };
         let not_yet = self.records.catching_up();
@@ -196,7 +199,6 @@ impl Takeover {
         self.ending = Some(ending);
         // The copies' tags now have the fork.
         self.cache.forget();
-        shared.settling_since.set_if_none(world.now());
     }
 
     /// Takes each held slot as far as it can go. Steps that take an fsync may begin for `time`.

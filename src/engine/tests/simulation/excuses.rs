@@ -86,14 +86,19 @@ impl Cluster {
         }
     }
 
-    /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size has invalidated the anchor, or the
-    /// worker never came to make one, records go with it that the takeover has yet to read, or would read
+    /// A primary's checkpoint removes WAL. If max_slot_wal_keep_size does not let the anchor keep it, or
+    /// there is no anchor, records go with it that the takeover has yet to read, or would read
     /// again after a restart.
     pub fn excuse_removal(&self, node: &Node) {
         let shared = &node.run.memory.shared;
-        let is_unread = shared.replay.is_archive_recovery.get() && shared.takeover.phase() == Phase::Reading;
-        if node.find(&ANCHOR).map_or(is_unread, |anchor| !anchor.state.is_valid()) && !node.has_standby_signal
-        {
+        let phase = shared.takeover.phase();
+        let is_unkept = match node.find(&ANCHOR) {
+            Some(anchor) => {
+                !anchor.state.is_valid() || (phase == Phase::Reading && node.config.keep_segments.is_some())
+            }
+            None => shared.replay.is_archive_recovery.get() && phase != Phase::Done,
+        };
+        if is_unkept && !node.has_standby_signal {
             self.lose_track(node);
             self.forget_missing(node);
             node.prefix()

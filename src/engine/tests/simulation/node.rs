@@ -297,7 +297,16 @@ impl Node {
     pub fn end_serving(&mut self) {
         let claims =
             self.run.connections.values().filter(|connection| connection.is_claim).map(|claim| claim.pid);
-        let pids: Vec<_> = self.run.streams.values().map(|stream| stream.pid).chain(claims).collect();
+        let places = &self.run.memory.per_slot;
+        let served =
+            self.all().filter(|slot| places.get(slot.index).is_some_and(|it| it.served.is_streaming(slot)));
+        let streams = self
+            .run
+            .streams
+            .values()
+            .map(|stream| stream.pid)
+            .chain(served.filter_map(|slot| slot.active_pid));
+        let pids: Vec<_> = streams.chain(claims).collect();
         pids.into_iter().for_each(|pid| self.end_process(pid));
     }
 

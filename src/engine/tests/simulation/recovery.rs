@@ -219,7 +219,9 @@ impl Cluster {
         }
         if ending == Ending::SignalRemoved {
             self.stop(at);
-            self.node(at).has_standby_signal = false;
+            let mut node = self.node(at);
+            (node.has_standby_signal, node.was_shut_down) = (false, false);
+            drop(node);
             let started = self.start(at);
             self.node(at).has_standby_signal = self.leader.get() != at;
             return started.inspect(|()| self.count("standby.signal removed"));

@@ -69,9 +69,9 @@ pub struct Facts {
 }
 
 impl Facts {
-    /// A position beyond the WAL is tested against a fork only if that is noticed.
+    /// A position beyond the WAL is tested against a fork only if that is noticed. Lost records can bring back a dropped slot.
     pub fn may_be_beyond_fork(&self) -> bool {
-        self.has_overshot && self.has_lost_track
+        self.has_overshot && (self.has_lost_track || self.is_dropped)
     }
 }
 
