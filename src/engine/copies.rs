@@ -152,8 +152,8 @@ impl Target {
             let nobody = SlotId(world.random()?);
             tags::update(world, &old, |tag| tag.id = nobody)?;
         }
-        // Once a held slot holds its catalog again, only its tag says that it has not done so all along.
-        if self.tag.held.is_some() && !old.holds(self.state.horizon()) {
+        // Only its tag says what a disguised slot is to be, and whether it has held its catalog all along.
+        if self.tag.held.is_some() && local.tag().is_none_or(|tag| tag.held != self.tag.held) {
             tags::update(world, &old, |tag| tag.held = self.tag.held)?;
         }
         let new = world.change_slot(&old, &mut |slot| {

@@ -138,38 +138,39 @@ pub(crate) fn replace_state(world: &dyn World, slot: &mut Slot, state: SlotState
     slot.state = state;
 }
 
-/// This process is about to decode from `local`, which it has acquired.
-pub fn check_slot(world: &dyn World, local: &LocalSlot) -> Result<(), Refusal> {
-    let name = local.slot.name();
-    if local.state().is_creating() {
+/// This process is about to decode from `slot`, which it has acquired. Returns it with its tag.
+pub fn check_slot(world: &dyn World, slot: Slot) -> Result<LocalSlot, Refusal> {
+    let (name, place) = (slot.name(), &world.per_slot()[slot.index]);
+    let is_taking_over = world.shared().takeover.phase() != Phase::Done;
+    let local = slots::with_tag(world, slot);
+    if slot.state.is_creating() {
         // A creation that begins on a standby may find its start beyond the fork.
-        world.per_slot()[local.slot.index].decoded_in_recovery.set(world.in_recovery().then_some(name));
-        return check_creation(world, name);
+        place.decoded_in_recovery.set(world.in_recovery().then_some(name));
+        return check_creation(world, name).map(|()| local);
     }
     if name == ANCHOR {
         return Err(Refusal::OwnSlot(name));
     }
-    let is_recorded = local.is_recorded() || local.tagged == Tagged::Damaged;
+    let is_recorded = local.is_recorded() || local.tagged.is_unusable();
+    // If the promotion ends after this look, the checks of a standby apply.
+    let in_recovery = world.in_recovery();
     let taken_over = check_taken_over(world, name, is_recorded);
-    let was_early =
-        Some(world.per_slot()[local.slot.index].early_consumer.swap(0, SeqCst)) == local.slot.active_pid;
+    let was_early = Some(place.early_consumer.swap(0, SeqCst)) == slot.active_pid;
     taken_over?;
-    if was_early && !world.in_recovery() {
+    if was_early && !in_recovery {
         return Err(Refusal::NotTakenOver(name));
     }
+    // The takeover may have let go of the slot only just now, and have changed its tag or found the fork.
+    let local = if is_taking_over && !in_recovery { slots::with_tag(world, slot) } else { local };
     match &local.tagged {
-        _ if !world.enabled() => Ok(()),
-        Tagged::Unreadable(problem) => Err(Refusal::TagUnreadable(Fault::new(problem))),
-        _ if !world.in_recovery() => Ok(()),
-        _ if world.per_slot()[local.slot.index].served.is_streaming(&local.slot) => Ok(()),
+        _ if !world.enabled() => {}
+        Tagged::Unreadable(problem) => return Err(Refusal::TagUnreadable(Fault::new(problem))),
+        _ if !in_recovery || place.served.is_streaming(&slot) => {}
         // The server has refused a synced slot to everybody but its own sync.
-        _ if is_recorded && !local.slot.synced => Err(Refusal::CopyInRecovery(name)),
-        _ => {
-            let is_of_this_history = local.state().confirmed <= world.end_of_wal();
-            world.per_slot()[local.slot.index].decoded_in_recovery.set(is_of_this_history.then_some(name));
-            Ok(())
-        }
+        _ if is_recorded && !slot.synced => return Err(Refusal::CopyInRecovery(name)),
+        _ => place.decoded_in_recovery.set((slot.state.confirmed <= world.end_of_wal()).then_some(name)),
     }
+    Ok(local)
 }
 
 /// Some clients create a slot that they do not find, and would then silently skip all that they had not got. The

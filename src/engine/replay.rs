@@ -71,7 +71,9 @@ fn move_served_copies(world: &dyn World, record: &[u8], end: Lsn) {
         let Some(id) = served.id(&slot.state) else { return };
         match peek::mention(record, &slot.name()) {
             Mention::Nothing => {}
-            Mention::Entry(entry) if entry.id == id && entry.state.is_usable() => {
+            Mention::Entry(entry)
+                if entry.id == id && entry.state.is_usable() && entry.unpinned().is_none() =>
+            {
                 served.recorded.raise(entry.state.confirmed);
                 if entry.state.same_two_phase(&slot.state)
                     && entry.state.confirmed <= end

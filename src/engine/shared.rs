@@ -169,7 +169,8 @@ pub struct ServedCopy {
     name: Fingerprint,
     id: AtomicU64,
     pid: AtomicI32,
-    /// The furthest confirmed position in a record that has been replayed since. `Lsn::MAX` if the slot is gone.
+    /// The furthest confirmed position in a record that has been replayed since. `Lsn::MAX` if the slot is gone, or a
+    /// record does not vouch for it.
     pub recorded: AtomicLsn,
 }
 

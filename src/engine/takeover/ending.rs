@@ -219,6 +219,10 @@ impl Ending {
                 Some(Ok(was_left_ahead)) => !was_left_ahead,
                 Some(Err(fault)) => return Some(Plan::Undecided(fault)),
             };
+        // Another node has been the primary of this timeline since, and has made a slot of this name.
+        let is_replaced = |tag: &Tag, since: Lsn| {
+            recorded.is_some_and(|it| it.lsn > since && ![tag.id, SlotId::UNKNOWN].contains(&it.entry.id))
+        };
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
             Plan::Retag(Box::new(Tag { kind, fork: None, held: None, ..tag }))
@@ -237,9 +241,12 @@ impl Ending {
             {
                 own(tag.clone())
             }
-            (_, Some(tag @ Tag { kind: TagKind::Recorded { .. }, held: None, .. }))
+            (_, Some(tag @ Tag { kind: TagKind::Recorded { since, .. }, held: None, .. }))
                 if !is_disguised
-                    && (!self.inherits || (!self.promoted && tag.is_recorded_on(world.timeline()))) =>
+                    && (!self.inherits
+                        || (!self.promoted
+                            && tag.is_recorded_on(world.timeline())
+                            && !is_replaced(tag, *since))) =>
             {
                 let last = recorded.map(|recorded| recorded.entry).filter(|entry| entry.id == tag.id);
                 Plan::Restore(last.filter(|_| !world.skips("restoring")).map(Box::new))

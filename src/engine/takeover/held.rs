@@ -20,7 +20,7 @@ pub struct Review<'a> {
     pub ending: &'a Ending,
     pub prerequisites: &'a mut Prerequisites,
     pub catalog: &'a mut CatalogSearch,
-    /// The anchor and the pin, as far as they exist. Neither ever gets a horizon that was not held before.
+    /// The anchor and the pin, as far as they exist. Neither ever gets a horizon that no slot held just then.
     pub holders: Vec<Slot>,
     /// No step that takes an fsync begins after this.
     pub writes_until: Moment,
@@ -58,6 +58,8 @@ struct Progress {
     place: Option<usize>,
     /// That slot has held the entry's catalog for as long as nothing else has.
     holds_catalog: bool,
+    /// At the last look: the anchor's generation, and whether the pin held the catalog.
+    last_holders: Option<(u64, bool)>,
     /// The end of the WAL when the catalog was last seen to be held.
     held_at: Lsn,
     /// Says when the transactions have ended that were running when the slot began to hold its catalog again.
@@ -168,7 +170,7 @@ impl HeldSlot {
         let entry = match &mut plan {
             Plan::Inherit(inherited) => {
                 self.progress.place = local.map(|local| local.slot.index);
-                // A crash may have come between the disguise and the tag that says what is known of the catalog.
+                // Of a disguised slot, only the tag says what is known of the catalog.
                 self.progress.holds_catalog = local.is_some_and(|local| {
                     local.state().plugin != HELD_PLUGIN || local.tag().is_some_and(|tag| tag.held.is_some())
                 });
@@ -201,8 +203,13 @@ impl Progress {
     /// Takes note if nothing holds the catalog of `entry` now. Vacuum may then remove it at any moment.
     fn watch_catalog(&mut self, review: &Review<'_>, entry: &mut Entry, copy: Option<&Slot>) {
         let (horizon, end) = (entry.state.horizon(), review.world.end_of_wal());
-        let mut holders = review.holders.iter().filter_map(|holder| review.world.reread_slot(holder));
-        let by_others = horizon == Xid::NONE || holders.any(|holder| holder.holds(horizon));
+        let holders = review.holders.iter().filter_map(|holder| review.world.reread_slot(holder));
+        let holders: Vec<Slot> = holders.filter(|holder| holder.holds(horizon)).collect();
+        // After the anchor has been lost, either may have got its horizon from another held slot that has been revived.
+        let generation = review.prerequisites.anchor.generation;
+        let last = self.last_holders.replace((generation, holders.iter().any(Slot::is_pin)));
+        let is_unbroken = last.is_none_or(|(last, by_pin)| by_pin || last == generation);
+        let by_others = horizon == Xid::NONE || (is_unbroken && !holders.is_empty());
         let by_copy = copy.is_some_and(|copy| copy.holds(horizon));
         self.holds_catalog = by_copy && (self.holds_catalog || by_others);
         let hold = entry.held.get_or_insert_default();

@@ -71,12 +71,12 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
 }
 
 fn begin(decoding: Decoding<'_>, slot: Slot) -> Session {
-    let local = with_tag(NODE, slot);
-    if served::is_running() {
+    let local = if served::is_running() {
         served::prepare(decoding);
+        with_tag(NODE, slot)
     } else {
-        positions::admit(slot.name(), gate::check_slot(NODE, &local));
-    }
+        positions::admit(slot.name(), gate::check_slot(NODE, slot))
+    };
     // A walsender has done this before it began to stream.
     if !stream::is_logical() && !server::in_recovery() && is_guarded(NODE, &local) {
         lease::check_doubt(slot.name()).or_raise();
@@ -119,7 +119,7 @@ fn wait_until_clear(decoding: Decoding<'_>, end: Lsn) -> bool {
             }
             Outcome::ClientIsDone => return pass_over(),
             Outcome::Promoted(local, start) => {
-                walsender::admit(&local, start);
+                let local = walsender::admit(local.slot, start);
                 (session.fork, session.stamp) = (divergence::free_until(NODE, &local), None);
             }
         }

@@ -7,6 +7,7 @@ use slotguard_engine::slots::{is_guarded, with_tag};
 use slotguard_engine::{ask, gate};
 use slotguard_model::command::{self, Command};
 use slotguard_model::copy::LocalSlot;
+use slotguard_model::slot::Slot;
 use slotguard_model::{Lsn, Name, Timestamp};
 use slotguard_pg::client::{self, Progress};
 use slotguard_pg::hooks::wire::Reply;
@@ -140,7 +141,7 @@ fn start_stream() {
         client::forget_confirmed();
         served::begin(&local, start);
     } else {
-        admit(&local, start);
+        admit(local.slot, start);
     }
     senders::use_logical_slot(&local.slot);
     STREAM.set(Stream::Logical(local.state().confirmed));
@@ -151,20 +152,21 @@ fn start_stream() {
 }
 
 /// Takes a stream that starts at `start` through the gate.
-pub fn admit(local: &LocalSlot, start: Lsn) {
-    let name = local.slot.name();
-    positions::admit(name, gate::check_slot(NODE, local));
-    let is_protected = !server::in_recovery() && is_guarded(NODE, local);
-    positions::check(local, Claim::Start, start);
+pub fn admit(slot: Slot, start: Lsn) -> LocalSlot {
+    let name = slot.name();
+    let local = positions::admit(name, gate::check_slot(NODE, slot));
+    let is_protected = !server::in_recovery() && is_guarded(NODE, &local);
+    positions::check(&local, Claim::Start, start);
     if is_protected {
         positions::admit(name, lease::state::check_doubt(name));
     }
-    positions::note_admitted(local);
+    positions::note_admitted(&local);
     positions::begin_stream();
     // The first keepalive carries the slot's own position, which for a new slot the quorum may lack.
     if is_protected {
         stream::limit_keepalives(Some(barrier::cleared()));
     }
+    local
 }
 
 /// The reply hands out the slot's snapshot, and with it rows that may be on no standby. The slot's

@@ -4,7 +4,7 @@ use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::divergence::{self, Probation, Verdict};
 use slotguard_engine::gate::{self, Claim, Recorded, Refusal};
 use slotguard_engine::handed_out::{self, Recipient};
-use slotguard_engine::{files, slots};
+use slotguard_engine::files;
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name};
@@ -137,20 +137,20 @@ impl Cluster {
             // The server has read the slot by now, and goes by that.
             world.pause(10);
             let now = world.node().place(slot.index).now;
-            let local = slots::with_tag(world, now);
             // Many clients resume at their last position + 1.
             let asked = Lsn(start.lsn.0 + u64::from(client == Client::Consumer && self.once_in(3)));
-            let checked = gate::check_slot(world, &local)
-                .and_then(|()| divergence::check(world, &local, ROLE, Claim::Start, asked));
-            if let Err(refusal) = checked {
-                tell!(self, at, "the consumer is refused: {refusal:?}");
-                match refusal {
-                    Refusal::Diverged { .. } if is_new => self.check_divergence(at, &slot.state, start),
-                    Refusal::Held(..) => self.count("consumers of held slots refused"),
-                    _ => {}
-                }
-                return None;
-            }
+            let checked = gate::check_slot(world, now)
+                .and_then(|local| divergence::check(world, &local, ROLE, Claim::Start, asked).map(|_| local));
+            let local = checked
+                .inspect_err(|refusal| {
+                    tell!(self, at, "the consumer is refused: {refusal:?}");
+                    match refusal {
+                        Refusal::Diverged { .. } if is_new => self.check_divergence(at, &slot.state, start),
+                        Refusal::Held(..) => self.count("consumers of held slots refused"),
+                        _ => {}
+                    }
+                })
+                .ok()?;
             free_until = divergence::free_until(world, &local);
             probation = Probation::begin(world, &local, ROLE);
             // All records here have one length, so an old position is often one that this node has handed out too.

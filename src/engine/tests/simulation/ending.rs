@@ -13,7 +13,6 @@ use crate::consumers::Client;
 use crate::node::{Config, Mode, Sources};
 use crate::promises::Promise;
 use crate::recovery::Ending;
-use crate::truth::Facts;
 use crate::users::GUARDED;
 use crate::wal::{Content, Position, SEGMENT};
 
@@ -109,12 +108,14 @@ impl Cluster {
             Reason::PositionAhead { .. } => (0..4).for_each(|_| self.log(primary, Content::Commit)),
             Reason::NoFreeSlot { .. } | Reason::WalRecycled { .. } => self.restart_in_full(at),
             Reason::NoPin if at == primary => self.restart_in_full(at),
-            // max_slot_wal_keep_size has removed the only record that had the snapshot, and a crash the worker's copy of it.
+            // The only record that had the snapshot is gone, or lies before the node's base backup.
             Reason::SnapshotMissing { .. } if at == primary => {
                 let rows = status.rows.iter().filter(|row| row.reason.as_ref() == Some(reason));
-                let is_excused = |facts: &Facts| facts.has_lost_track || facts.may_lack_snapshot;
-                let lost: Vec<_> =
-                    rows.filter(|row| row.held && is_excused(&self.facts(&row.state))).collect();
+                let is_excused = |state: &SlotState| {
+                    let (is_owed, facts) = (self.owed(&state.name).is_some(), self.facts(state));
+                    facts.has_lost_track || facts.has_outgrown_limit || facts.may_lack_snapshot || !is_owed
+                };
+                let lost: Vec<_> = rows.filter(|row| row.held && is_excused(&row.state)).collect();
                 lost.into_iter().for_each(|row| _ = self.drop_slot(at, row.state.name));
                 self.checkpoint(primary);
             }

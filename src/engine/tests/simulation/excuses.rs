@@ -13,11 +13,15 @@ use crate::node::Node;
 use crate::users::PLUGIN;
 use crate::wal::{Content, Item, SEGMENT};
 
+/// The WAL since the last slotguard record, newest first.
+fn unrecorded(node: &Node) -> impl Iterator<Item = &Item> {
+    let items = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter().rev().map(|item| &**item);
+    items.take_while(|item| !matches!(item.content, Content::Record(_)))
+}
+
 /// The first record of each failover that no slotguard record has followed.
 fn unrecorded_failovers(node: &Node) -> impl Iterator<Item = &Item> {
-    let items = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter().rev().map(|item| &**item);
-    let unrecorded = items.take_while(|item| !matches!(item.content, Content::Record(_)));
-    unrecorded.filter(|item| item.after.era != node.position(item.start).era)
+    unrecorded(node).filter(|item| item.after.era != node.position(item.start).era)
 }
 
 impl Cluster {
@@ -120,10 +124,10 @@ impl Cluster {
     }
 
     /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may
-    /// yet lose it. The slot then gets a new identity, and is not brought up to its last record.
+    /// yet lose it. The slot then gets a new identity, and loses its last record and its fork.
     pub fn excuse_failed_sync(&self, at: usize, folder: &Path) {
         let slot = self.node(at).all().find(|slot| files::slot_folder(&slot.name()) == folder);
-        slot.into_iter().for_each(|slot| self.facts(&slot.state).may_move_back = true);
+        slot.into_iter().for_each(|slot| self.facts(&slot.state).may_lose_tag = true);
     }
 
     /// A file could not be read. If that is a tag or a snapshot which the takeover goes by, the slot loses what no record says
@@ -146,6 +150,10 @@ impl Cluster {
     pub fn excuse_restart(&self, at: usize) {
         self.excuse_untested_positions(at);
         let node = self.node(at);
+        for slot in node.all() {
+            let mut facts = self.facts(&slot.state);
+            facts.has_lost_track |= facts.may_lose_tag;
+        }
         // Only the pin can say where the records lie that a second restart does not replay.
         node.all().for_each(|slot| self.facts(&slot.state).may_move_back |= node.find(&PIN).is_none());
         // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are
@@ -208,13 +216,16 @@ impl Cluster {
         if is_hidden || is_like_restart || node.has_invalid_anchor() {
             self.lose_track(&node);
         }
+        let has_restarted = unrecorded(&node).any(|item| item.content == Content::ShutdownCheckpoint);
         for slot in node.all().filter(|_| self.leader.get() != at) {
             let is_recorded = node.wal.entries_of(&slot.state).any(|entry| entry.state.is_usable());
             let is_tagged = node.is_tagged(&slot.name());
             let mut facts = self.facts(&slot.state);
             facts.is_from_standby |= !is_recorded || is_like_restart || !is_tagged;
-            // The fork is taken to be the first restart since the last record, which only such a position can be beyond.
-            facts.may_be_refused |= !begins_timeline && facts.has_overshot;
+            // With no new timeline, the fork is taken to be the first restart since the last record, and is forgotten
+            // once the consumer has passed it.
+            facts.may_be_refused |= !begins_timeline && has_restarted;
+            facts.has_lost_track |= facts.may_lose_tag || (!begins_timeline && facts.has_overshot);
         }
     }
 }

@@ -163,6 +163,7 @@ impl Cluster {
             match stream.served.renew(world, &grant) {
                 Ok(()) => {
                     stream.claim = Some(claim);
+                    self.facts(&stream.slot.state).has_two_consumers |= stream.is_left_behind;
                     self.count("claims made again");
                 }
                 Err(Unserved::OtherTimeline { .. }) => self.node(claim.0).end_process(claim.1),

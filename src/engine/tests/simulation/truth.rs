@@ -51,7 +51,7 @@ pub struct Facts {
     /// Its consumer has confirmed a position beyond the WAL.
     pub has_overshot: bool,
     pub has_confirmed_backwards: bool,
-    /// Two consumers have confirmed on it. The gate knows only whether one of them has passed a fork.
+    /// Two consumers have had it at once. The gate knows only whether one of them has passed a fork.
     pub has_two_consumers: bool,
     /// Promise 3 cannot be kept for it. Each place that sets this says why.
     pub may_move_back: bool,
@@ -64,6 +64,8 @@ pub struct Facts {
     pub has_lost_records: bool,
     /// Its catalog can have been pruned with slotguard none the wiser. Each place that sets this says why.
     pub may_lack_catalog: bool,
+    /// Its tag has been written, but not synced.
+    pub may_lose_tag: bool,
     /// A takeover could not read its snapshot, and may have logged it as held without that.
     pub may_lack_snapshot: bool,
 }
@@ -126,6 +128,9 @@ impl Cluster {
             let earlier = self.truth.borrow_mut().owed.insert(state.name, state.database);
             // Nothing can stop this without the library, nor when the creation began on a standby.
             let is_excused = !node.config.has_library || self.facts(state).is_from_standby;
+            // A node that has lost records may have put an earlier slot in its place, which a user has dropped.
+            let is_excused =
+                is_excused || earlier.is_some_and(|earlier| self.facts_of(earlier).has_lost_track);
             Promise::NameIsKept.require(earlier.is_none() || is_excused, || (state, earlier));
             earlier.into_iter().for_each(|earlier| self.facts_of(earlier).is_dropped = true);
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::rc::Rc;
 
-use slotguard_engine::{ask, gate, slots};
+use slotguard_engine::{ask, gate};
 use slotguard_model::slot::{PIN, Persistency, Slot, SlotState};
 use slotguard_model::{Lsn, Name};
 
@@ -94,7 +94,7 @@ impl Cluster {
             if !is_on_standby {
                 self.log(at, Content::RunningXacts);
             }
-            if has_library && let Err(refusal) = gate::check_slot(world, &slots::with_tag(world, slot)) {
+            if has_library && let Err(refusal) = gate::check_slot(world, slot) {
                 tell!(self, at, "the creation is refused: {refusal:?}");
                 self.count("creations refused");
                 return None;
