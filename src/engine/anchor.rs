@@ -183,7 +183,9 @@ impl Anchor {
             };
             self.update_kept_from(world, local);
         }
-        if (self.slot.is_ok() || !world.in_recovery()) && self.is_due(world, records) {
+        // The file has no place for the restart that may be a primary's fork. Its first record has.
+        let may_save = if world.in_recovery() { self.slot.is_ok() } else { records.restarts.is_none() };
+        if may_save && self.is_due(world, records) {
             self.save(world, records);
         }
     }

@@ -11,7 +11,7 @@
 
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
-use slotguard_model::slot::{Slot, SlotId, SlotState};
+use slotguard_model::slot::{Slot, SlotState};
 use slotguard_model::{Lsn, Moment};
 
 use crate::gate::{Claim, Refusal};
@@ -82,7 +82,7 @@ pub fn check(
 
 /// The refused command may have switched two_phase on, at its own bad position.
 fn undo_two_phase(world: &dyn World, slot: &Slot, start: Lsn) {
-    if slot.state.two_phase && slot.state.two_phase_at == start {
+    if slot.state.two_phase && slot.state.two_phase_at == start && start > slot.state.confirmed {
         world.change_slot(slot, &mut |slot| {
             (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE)
         });
@@ -141,7 +141,6 @@ fn warn_if_failed(world: &dyn World, outcome: Result<(), Fault>) {
 #[derive(Clone, Copy, Debug)]
 pub struct Probation {
     pub fork: Fork,
-    id: SlotId,
     role: u32,
     /// The slot's position when it was last known to be good.
     confirmed: Lsn,
@@ -163,11 +162,9 @@ pub enum Verdict {
 impl Probation {
     pub fn begin(world: &dyn World, local: &LocalSlot, role: u32) -> Option<Probation> {
         let (fork, confirmed) = (tested_fork(world, local)?, local.state().confirmed);
-        let id = local.tagged.id()?;
-        world.per_slot()[local.slot.index].set_judged(id, confirmed);
+        world.per_slot()[local.slot.index].set_judged(&local.slot, confirmed);
         Some(Probation {
             fork,
-            id,
             role,
             confirmed,
             sent: confirmed,
@@ -206,7 +203,7 @@ impl Probation {
         let position = slot.state.confirmed;
         if !self.has_read_much() && (position <= self.confirmed || !self.fork.is_passed(position)) {
             if std::mem::replace(&mut self.confirmed, position) != position {
-                world.per_slot()[slot.index].set_judged(self.id, position);
+                world.per_slot()[slot.index].set_judged(slot, position);
             }
             return Ok(Verdict::Undecided);
         }

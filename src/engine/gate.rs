@@ -72,8 +72,17 @@ fn may_inherit(world: &dyn World) -> bool {
 /// Holds back a command that is about to look for a slot, so that it most likely finds the slot as it will stay.
 /// Nothing depends on this: the checks below refuse whatever comes too early.
 pub fn await_takeover(world: &dyn World) {
+    await_phase(world, Phase::Done);
+}
+
+/// [`await_takeover`], for a process that has acquired a slot. The worker may have to drop that before it has settled.
+pub fn await_records(world: &dyn World) {
+    await_phase(world, Phase::Holding);
+}
+
+fn await_phase(world: &dyn World, awaited: Phase) {
     let takeover = &world.shared().takeover;
-    let is_worth_waiting = || match phase(world) {
+    let is_worth_waiting = || match phase(world).filter(|&phase| phase != awaited) {
         Some(Phase::Reading) => {
             takeover.first_waited.set_if_none(world.now());
             let limit = if ask::is_running(world) { READ_WITHIN } else { READ_WITHIN_WITHOUT_WORKER };

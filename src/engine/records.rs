@@ -37,7 +37,8 @@ pub struct RecordReader {
     /// A saved state means nothing until replay is back where it was saved.
     saved_at: Option<Lsn>,
     stuck_since: Option<Moment>,
-    has_gone_back: bool,
+    /// What had been read when this reader went back to older WAL.
+    before_going_back: Option<Box<ReplayedSlots>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +70,7 @@ impl RecordReader {
             follows_replay: false,
             saved_at: None,
             stuck_since: None,
-            has_gone_back: false,
+            before_going_back: None,
         }
     }
 
@@ -81,7 +82,7 @@ impl RecordReader {
     /// Takes in a record that this node has just written.
     pub fn apply_own(&mut self, record: Record, start: Lsn, end: Lsn) {
         self.replayed.apply(record, start, end);
-        (self.position, self.scan_until, self.follows_replay) = (end, end, false);
+        (self.position, self.scan_until, self.follows_replay, self.restarts) = (end, end, false, None);
     }
 
     /// How far there is to read, as far as is known.
@@ -185,16 +186,18 @@ impl RecordReader {
     /// the slots. Only WAL that the server has removed is given up on.
     fn on_error(&mut self, world: &dyn World, error: &ReadError, recovery_is_over: bool) {
         let redo = world.redo();
-        // Older WAL than replay has needed may be a file that backfill has yet to verify.
-        let is_unverified = self.has_gone_back && matches!(error, ReadError::Invalid { .. });
-        let is_gone =
-            self.position < world.segment_of(redo) && (is_unverified || !world.has_segment(self.position));
+        let is_old = self.position < world.segment_of(redo);
+        let is_gone = is_old && !world.has_segment(self.position);
         if !is_gone && world.since(*self.stuck_since.get_or_insert(world.now())) < REPORT_AFTER {
             return;
         }
         self.stuck_since = None;
         world.report(&Fault::new(error));
-        if !recovery_is_over && self.position < redo {
+        if let Some(before) = self.before_going_back.as_deref().filter(|_| is_old) {
+            // Nothing depends on that WAL, which may be a file that backfill has yet to verify.
+            (self.replayed, self.restarts) = (before.clone(), None);
+            self.position = oldest_record(world, self.position).min(self.scan_until);
+        } else if !recovery_is_over && self.position < redo {
             self.start_over(
                 world,
                 oldest_record(world, self.position),
@@ -217,10 +220,11 @@ impl RecordReader {
     /// Recovery is over, and all has been read. If that had no record of the whole set, this has older WAL read too, once.
     /// The primary logs one when a checkpoint begins, but not after a shutdown checkpoint, or while its worker hangs.
     pub fn go_back(&mut self, world: &dyn World) -> bool {
-        if self.replayed.has_whole_set() || std::mem::replace(&mut self.has_gone_back, true) {
+        if self.replayed.has_whole_set() || self.before_going_back.is_some() {
             return false;
         }
-        self.extend_to(self.goal());
+        self.before_going_back = Some(Box::new(self.replayed.clone()));
+        self.extend_to(world.end_of_records());
         let limit = Lsn(world.redo().0.saturating_sub(GO_BACK_BYTES));
         (self.position, self.restarts) = (oldest_record(world, limit).min(self.position), None);
         true

@@ -157,7 +157,7 @@ pub struct PerSlot {
     pub was_diverged: Flag,
     /// A process that had acquired the slot when slotguard changed it, until that has come to the gate.
     pub early_consumer: AtomicI32,
-    /// The slot that a stream on probation has last had, and its position when that was last known to be good.
+    /// The slot and the process of the last stream on probation, and the position that was last known to be good.
     judged: Fingerprint,
     judged_at: AtomicLsn,
 }
@@ -227,13 +227,15 @@ impl PerSlot {
         self.refused_at.get().filter(|_| self.refused.matches(name))
     }
 
-    pub fn set_judged(&self, id: SlotId, position: Lsn) {
+    pub fn set_judged(&self, slot: &Slot, position: Lsn) {
         self.judged_at.set(position);
-        self.judged.set(Some(id));
+        self.judged.set(Some((slot.name(), slot.active_pid)));
     }
 
-    pub fn judged(&self, id: SlotId) -> Option<Lsn> {
-        self.judged.matches(id).then(|| self.judged_at.get())
+    /// The position of `slot`, without what a stream on probation has yet to judge.
+    pub fn judged(&self, slot: &Slot) -> Lsn {
+        let is_on_probation = self.judged.matches((slot.name(), slot.active_pid));
+        if is_on_probation { self.judged_at.get() } else { slot.state.confirmed }
     }
 
     pub fn set_copy(&self, state: Option<&SlotState>) {

@@ -28,7 +28,7 @@ impl Pace {
     fn available(&self, now: Moment, end_of_wal: Lsn) -> u64 {
         let by_time = now.since(self.at).as_millis().min(u32::MAX.into()) as u64 * BYTES_PER_SECOND / 1000;
         let by_wal = end_of_wal.since(self.lsn) / WAL_BYTES_PER_BYTE;
-        (self.balance + by_time + by_wal).min(BURST_BYTES)
+        (self.balance + by_time + by_wal).min(BURST_BYTES.max(self.cost))
     }
 
     /// How long a record of positions alone must wait, if no more WAL is written meanwhile.
@@ -79,6 +79,13 @@ mod tests {
         pace.spend(Moment(0), Lsn(1 << 24), Lsn(2 << 24));
         let after = |delay: Duration| pace.allows(Moment(delay.as_micros() as u64), Lsn(2 << 24));
         assert!(!after(LONGEST_DELAY / 2) && after(LONGEST_DELAY));
+    }
+
+    #[test]
+    fn a_busy_wal_pays_for_a_record_that_is_larger_than_the_burst() {
+        let (mut pace, cost) = (Pace::default(), 10 * BURST_BYTES);
+        pace.spend(Moment(0), Lsn(1 << 24), Lsn((1 << 24) + cost));
+        assert!(pace.allows(Moment(1000), Lsn((1 << 24) + cost + cost * WAL_BYTES_PER_BYTE)));
     }
 
     #[test]

@@ -220,11 +220,14 @@ impl Review<'_> {
                 return Err(Reason::NoFreeSlot { limit: world.per_slot().len() });
             }
             None if !self.has_time() => Ok(None),
-            // Promoted meanwhile, this node may have pruned the catalog before the copy held it. The takeover looks.
-            None => target
-                .create(world)
-                .map(|copy| (world.in_recovery() || !slots::remove(world, &copy)).then_some(copy)),
+            None => target.create(world).map(Some),
         };
+        // Promoted meanwhile, this node may have pruned the catalog before the copy held it. The takeover looks.
+        if !copy.is_some_and(|copy| copy.state().horizon().holds(state.horizon())) && !world.in_recovery() {
+            let slot = written.as_ref().ok().copied().flatten().or(copy.map(|copy| copy.slot));
+            slot.iter().for_each(|slot| slots::invalidate(world, slot, Invalidation::WalRemoved));
+            return Err(self.records.catching_up());
+        }
         note(&written.inspect_err(|fault| world.report(fault))?.ok_or_else(|| self.records.catching_up())?);
         self.has_changed = true;
         Ok(())

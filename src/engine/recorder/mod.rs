@@ -337,7 +337,7 @@ impl Recorder {
             if is_true {
                 continue;
             }
-            let outcome = tags::update(world, &local.slot, |tag| {
+            let outcome = tags::adopt(world, &local.slot, |tag| {
                 tags::mark_recorded(world, tag, &local.slot);
                 if !guarded {
                     tag.kind = TagKind::Unrecorded;
@@ -396,8 +396,9 @@ impl Recorder {
             let tested =
                 slots::tested_fork(world, local).filter(|fork| active && entry.state.restart <= fork.lsn);
             if tested.is_some_and(|fork| fork.is_passed(entry.state.confirmed))
-                && let Some(good) = world.per_slot()[local.slot.index].judged(entry.id)
+                && let Some(now) = world.reread_slot(&local.slot)
             {
+                let good = world.per_slot()[now.index].judged(&now);
                 entry.state.confirmed = entry.state.confirmed.min(good.max(entry.state.restart));
             }
             if local.tag().is_none() {

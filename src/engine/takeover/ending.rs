@@ -15,7 +15,7 @@ use slotguard_model::{Lsn, Name, Timeline};
 use crate::recorder::{self, snapshots::Snapshots};
 use crate::records::RecordReader;
 use crate::world::{Fault, LogLine, World};
-use crate::{copies, follower, slots};
+use crate::{anchor, copies, follower, slots};
 
 pub struct Ending {
     /// The records up to the end of the WAL, as they were before this worker wrote any.
@@ -61,13 +61,25 @@ pub struct Inherited {
     pub recorded_at: Option<Lsn>,
 }
 
+/// See [`Ending::inherits`].
+pub fn inherits(world: &dyn World, local: &[LocalSlot]) -> Result<bool, Fault> {
+    let promoted = world.shared().replay.is_archive_recovery.get();
+    Ok(promoted || local.iter().any(|local| is_inherited(world, local)) || anchor::is_present(world)?)
+}
+
+/// A tag of an earlier timeline may be all that is left of a promotion, if the worker never ran on the standby.
+fn is_inherited(world: &dyn World, local: &LocalSlot) -> bool {
+    local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(world.timeline()))
+        || local.state().plugin == HELD_PLUGIN
+}
+
 impl Ending {
     /// `records` has read all there is. `resumed_on` is the timeline of the state that it started from.
     pub fn new(
         world: &dyn World,
         records: &RecordReader,
         resumed_on: Timeline,
-        was_standby: bool,
+        inherits: bool,
         local: &[LocalSlot],
     ) -> Ending {
         let (history, mut replayed) = (world.history(), records.replayed.clone());
@@ -75,13 +87,8 @@ impl Ending {
             forget_undecodable(world, &mut replayed);
         }
         let promoted = world.shared().replay.is_archive_recovery.get();
-        // A tag of an earlier timeline may be all that is left of a promotion, if the worker never ran on the standby.
-        let timeline = world.timeline();
-        let is_inherited = |local: &LocalSlot| {
-            local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline))
-                || local.state().plugin == HELD_PLUGIN
-        };
-        let inherits = was_standby || local.iter().any(is_inherited);
+        let (timeline, inherits) =
+            (world.timeline(), inherits || local.iter().any(|it| is_inherited(world, it)));
         let by_history = match replayed.newest() {
             Some(newest) => history.fork_from(newest.timeline),
             None => history.last_fork(),

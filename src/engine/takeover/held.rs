@@ -170,9 +170,13 @@ impl HeldSlot {
         let entry = match &mut plan {
             Plan::Inherit(inherited) => {
                 self.progress.place = local.map(|local| local.slot.index);
-                // Of a disguised slot, only the tag says what is known of the catalog.
+                // Of a disguised slot, only the tag says what is known of the catalog. An earlier worker that has lost the
+                // anchor's horizon may have died before it had written that there.
+                let horizon = inherited.entry.state.horizon();
+                let has_lost_it = review.holders.iter().any(|it| it.state.is_anchor() && !it.holds(horizon));
                 self.progress.holds_catalog = local.is_some_and(|local| {
-                    local.state().plugin != HELD_PLUGIN || local.tag().is_some_and(|tag| tag.held.is_some())
+                    local.state().plugin != HELD_PLUGIN
+                        || (local.tag().is_some_and(|tag| tag.held.is_some()) && !has_lost_it)
                 });
                 Some(&mut inherited.entry)
             }
@@ -394,11 +398,15 @@ fn lose(world: &dyn World, inherited: &mut Inherited, why: &Reason, cause: Inval
 }
 
 /// A state that holds the name, the WAL and the catalog of `state`, but that no server can decode from. WAL that
-/// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot. It then
-/// holds the newest segment, as 18 asserts that a valid slot has a restart_lsn.
+/// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot. But 18
+/// asserts that a valid slot has a restart_lsn. So it gets one in the long page header of the newest segment, from
+/// which not even a copy of the slot with another plugin can read.
 fn disguised(world: &dyn World, state: &SlotState) -> SlotState {
-    let is_allowed = state.restart >= anchor::oldest_kept(world);
-    let restart = if is_allowed { state.restart } else { world.segment_of(world.end_of_wal()) };
+    const SHORT_PAGE_HEADER: u64 = 24;
+    let restart = match state.restart >= anchor::oldest_kept(world) {
+        true => state.restart,
+        false => Lsn(world.segment_of(world.end_of_wal()).0 + SHORT_PAGE_HEADER),
+    };
     SlotState { plugin: HELD_PLUGIN, restart, ..*state }
 }
 

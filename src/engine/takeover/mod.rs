@@ -157,14 +157,12 @@ impl Takeover {
             }
             Progress::CaughtUp => {}
         }
-        let Ok(has_anchor) = anchor::is_present(world).inspect_err(|fault| world.report(fault)) else {
-            return 10 * MOMENT;
-        };
-        let was_standby = has_anchor || world.shared().replay.is_archive_recovery.get();
-        if was_standby && self.records.go_back(world) {
+        let inherits = ending::inherits(world, self.cache.refresh(world));
+        let Ok(inherits) = inherits.inspect_err(|fault| world.report(fault)) else { return 10 * MOMENT };
+        if inherits && self.records.go_back(world) {
             return Duration::ZERO;
         }
-        self.begin(world, was_standby);
+        self.begin(world, inherits);
         if let (Some(lease), Some(ending)) = (lease, &self.ending) {
             lease.open(&ending.replayed, ending.at.or(world.replayed()).unwrap_or_default());
         }
@@ -173,12 +171,12 @@ impl Takeover {
         self.next_review.since(world.now())
     }
 
-    fn begin(&mut self, world: &dyn World, was_standby: bool) {
+    fn begin(&mut self, world: &dyn World, inherits: bool) {
         let _ = world.failpoint("takeover_begin").inspect_err(|fault| world.report(fault));
         let shared = &world.shared().takeover;
         shared.settling_since.set_if_none(world.now());
         let local = self.cache.refresh(world);
-        let ending = Ending::new(world, &self.records, self.resumed_on, was_standby, local);
+        let ending = Ending::new(world, &self.records, self.resumed_on, inherits, local);
         let names: BTreeSet<Name> = if shared.phase() == Phase::Reading {
             ending.fork.into_iter().for_each(|fork| shared.set_fork(fork));
             warn_of_unknown_slots(world, &ending, local);
@@ -290,8 +288,10 @@ impl Takeover {
         let Ok(anchor) = self.prerequisites.anchor.slot else { return };
         world.set_idle_clock(&anchor, false);
         let horizon = Xid::oldest(entries.iter().map(Entry::horizon));
-        let is_pinned =
-            local.iter().any(|local| local.slot.is_pin() && local.slot.effective_catalog_xmin != Xid::NONE);
+        // A new pin holds nothing for the earlier records, until one has followed it.
+        let recorded = self.records.replayed.newest().map_or(Xid::NONE, |newest| newest.horizon);
+        let has_taken_over = |pin: &Slot| pin.effective_catalog_xmin != Xid::NONE && pin.holds(recorded);
+        let is_pinned = local.iter().any(|local| local.slot.is_pin() && has_taken_over(&local.slot));
         if is_pinned && anchor.effective_catalog_xmin != horizon && anchor.holds(horizon) {
             world.change_slot(&anchor, &mut |slot: &mut Slot| {
                 (slot.state.catalog_xmin, slot.effective_catalog_xmin) = (horizon, horizon);

@@ -118,7 +118,7 @@ pub fn before(reply: Reply) {
 fn start_stream() {
     // It may have connected while this node was a standby.
     if client::has_database() {
-        gate::await_takeover(NODE);
+        gate::await_records(NODE);
     }
     let slot = slots::mine();
     let Some(local) = slot.filter(|slot| slot.state.is_logical()).map(|slot| with_tag(NODE, slot)) else {

@@ -2,9 +2,9 @@
 
 use slotguard_engine::ask::{self, Ticket};
 use slotguard_engine::divergence::{self, Probation, Verdict};
+use slotguard_engine::files;
 use slotguard_engine::gate::{self, Claim, Recorded, Refusal};
 use slotguard_engine::handed_out::{self, Recipient};
-use slotguard_engine::files;
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::{HELD_PLUGIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name};

@@ -100,7 +100,9 @@ impl Cluster {
             Some(anchor) => {
                 !anchor.state.is_valid() || (phase == Phase::Reading && node.config.keep_segments.is_some())
             }
-            None => shared.replay.is_archive_recovery.get() && phase != Phase::Done,
+            None => {
+                (shared.replay.is_archive_recovery.get() || node.has_state_file()) && phase != Phase::Done
+            }
         };
         if is_unkept && !node.has_standby_signal {
             self.lose_track(node);
@@ -158,8 +160,7 @@ impl Cluster {
         node.all().for_each(|slot| self.facts(&slot.state).may_move_back |= node.find(&PIN).is_none());
         // If the worker never got an anchor or a state file onto the disk, nothing shows that slots are
         // missing.
-        let has_state_file = node.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"));
-        if node.find(&ANCHOR).is_none() && !has_state_file && !self.truth.borrow().has_dropped_anchor {
+        if node.find(&ANCHOR).is_none() && !node.has_state_file() && !self.truth.borrow().has_dropped_anchor {
             self.forget_missing(&node);
             for slot in node.all() {
                 let mut facts = self.facts(&slot.state);
@@ -234,6 +235,11 @@ impl Node {
     /// A former primary's slot whose tag never reached the disk looks like a user's.
     pub fn is_tagged(&self, slot: &Name) -> bool {
         self.disk.read(&tags::path(slot)).is_ok()
+    }
+
+    /// The one beside the slots' folders.
+    fn has_state_file(&self) -> bool {
+        self.disk.list("pg_replslot").iter().any(|name| !name.ends_with(".new"))
     }
 
     fn has_invalid_anchor(&self) -> bool {

@@ -199,7 +199,7 @@ impl Cluster {
         let is_raised = old.is_pin() && !new.holds(old.effective_catalog_xmin);
         Promise::RecordIsFlushed.require(!is_raised || !node.owes_flush(), || (old, new));
         if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
-            self.facts(&old.state).had_good_copy = true;
+            self.facts(&old.state).had_good_copy |= old.state.same_two_phase(&new.state);
         }
         // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond
         // a fork goes back to its record until replay has caught up.

@@ -107,7 +107,8 @@ impl Cluster {
         let node = world.node();
         if grant.timeline == node.prefix().timeline() {
             let reached = node.position(grant.confirmed.min(node.end()));
-            self.facts(&slot.state).confirmations.push((reached, slot.state.two_phase_at));
+            let two_phase_at = [slot.state.two_phase_at].into_iter().chain(grant.two_phase_at);
+            self.facts(&slot.state).confirmations.extend(two_phase_at.map(|at| (reached, at)));
         }
         drop(node);
         let Ok(served) = self.calmly(|| Served::begin(world, &local, asked.lsn, &grant)) else {
