@@ -407,3 +407,23 @@ fn a_slot_made_again_at_a_lower_position_takes_the_copy_back() {
     b.take_over_from(&a);
     assert_eq!(b.consume("s"), [1, 2, 3]);
 }
+
+/// Records that the pace puts off are left for a commit to flush, and here none comes.
+#[test]
+fn the_last_of_many_confirmations_reaches_the_copy_with_no_help_from_the_server() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    a.reload(&[("autovacuum", "off")]);
+    a.write(1..=100);
+    let mut consumer = a.consumer("s").start();
+    consumer.read_all();
+    let _paused = ["walwriter", "background writer"].map(|name| a.backend(name).pause_when_idle());
+
+    let positions: Vec<Lsn> = consumer.changes().iter().map(|change| change.lsn).collect();
+    for &position in &positions {
+        consumer.confirm(position);
+        a.wait_confirmed("s", position);
+    }
+
+    b.wait_confirmed("s", a.confirmed_flush("s"));
+}

@@ -199,6 +199,31 @@ fn a_slot_that_would_skip_rows_gives_no_stream_on_a_server_without_the_library()
     assert_no_stream_without_the_library(&b);
 }
 
+/// Such a slot does not show its real restart_lsn, so the server cannot tell which WAL it lacks.
+#[test]
+fn a_slot_beyond_the_retention_limit_gives_no_stream_without_the_library_and_works_once_the_limit_is_raised()
+{
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    b.reload(&[("max_slot_wal_keep_size", "2MB")]);
+    write_segments(&a, 1..=8);
+    sync(&b, &a);
+    b.take_over_from(&a);
+    assert_held(&b, "s", &["retention_limit"]);
+
+    assert_no_stream_without_the_library(&b);
+    b.sql("select pg_copy_logical_replication_slot('s', 'other', false, 'test_decoding')");
+    let error = b.try_sql("select pg_logical_slot_peek_changes('other', null, null)").unwrap_err();
+    assert!(error.report().message.contains("invalid record offset"), "{error}");
+    b.drop_slot("other");
+
+    b.configure(&[("shared_preload_libraries", "slotguard"), ("max_slot_wal_keep_size", "-1")]);
+    b.restart();
+    wait_held(&b, "s", LACKS_WAL);
+    copy_older_wal(&a, &b);
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter((1..=8).chain([100])));
+}
+
 #[test]
 fn a_held_slot_does_not_keep_another_from_being_recorded() {
     let cluster = Cluster::new();

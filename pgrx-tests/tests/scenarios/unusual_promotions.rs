@@ -270,3 +270,25 @@ fn a_copy_that_lost_its_tag_while_the_server_was_down_is_still_the_slot() {
 
     assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(21..=30));
 }
+
+/// No whole set follows a shutdown checkpoint, and the oldest segment that is left begins within a record.
+#[test]
+fn a_standby_that_gets_the_library_only_after_the_primarys_shutdown_finds_the_slots_in_older_wal() {
+    let cluster = Cluster::new();
+    let a = cluster.primary("a");
+    let b = cluster.node("b").standby_of(&a).without_slotguard().set("wal_keep_size", "3MB").start();
+    a.sql("select pg_logical_emit_message(false, 'filler', repeat('x', 6 << 20))");
+    a.create_slot("s");
+    a.write(1..=10);
+    a.sql("select slotguard.sync()");
+    let end = a.flush_wal();
+    a.stop(Shutdown::Fast);
+    b.wait_replayed(Lsn(end.0 + 1));
+    b.configure(&[("shared_preload_libraries", "slotguard")]);
+    b.restart();
+
+    b.promote();
+    b.accept_failover();
+
+    assert_eq!(consume_once_admitted(&b, "s"), Vec::from_iter(1..=10));
+}

@@ -238,6 +238,10 @@ impl Review<'_> {
         if let Some(Hold { unpinned: Some(unpinned), .. }) = entry.held {
             return Err(Reason::UncheckedCatalog { from: unpinned.from });
         }
+        // The server saves a served copy without moving minRecoveryPoint, so after a crash it can be ahead of replay.
+        if state.confirmed > self.records.position && state.confirmed > self.world.end_of_wal() {
+            return Err(self.records.catching_up());
+        }
         // The checkpoint that follows a promotion would invalidate the slot.
         if state.restart < anchor::oldest_kept(self.world) && !self.world.skips("foreseeing_keep_size") {
             return Err(anchor::retention_limit(self.world, state.restart));

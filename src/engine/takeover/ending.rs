@@ -228,7 +228,8 @@ impl Ending {
             };
         // Another node has been the primary of this timeline since, and has made a slot of this name.
         let is_replaced = |tag: &Tag, since: Lsn| {
-            recorded.is_some_and(|it| it.lsn > since && ![tag.id, SlotId::UNKNOWN].contains(&it.entry.id))
+            let entry = recorded.map(|it| it.entry).filter(|it| ![tag.id, SlotId::UNKNOWN].contains(&it.id));
+            entry.is_some_and(|it| it.state.confirmed.max(it.state.restart) > since)
         };
         let own = |tag: Tag| {
             let kind = TagKind::Recorded { timeline: world.timeline(), since: world.end_of_wal() };
@@ -294,6 +295,7 @@ impl Ending {
         if entry.state.is_creating()
             && entry.id != SlotId::UNKNOWN
             && is_good
+            && state.confirmed <= copies::history_end(&entry, Lsn::MAX)
             && state.same_two_phase(&entry.state)
             && local.tagged.id() == Some(entry.id)
         {

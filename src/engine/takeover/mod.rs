@@ -139,12 +139,18 @@ impl Takeover {
             self.prerequisites.backfill.retry_now();
         }
         if self.has_read() {
-            // The next record must not say that a held slot's catalog is kept if the anchor has been invalidated.
+            // The next record must not say that a held slot's catalog is kept if the anchor has been invalidated,
+            // be it before this review or during it.
             let is_valid = |anchor: &Slot| world.reread_slot(anchor).is_some_and(|now| now.state.is_valid());
             let has_lost_anchor =
                 self.prerequisites.anchor.slot.as_ref().is_ok_and(|anchor| !is_valid(anchor));
             if asked || reloaded || has_lost_anchor || world.now() >= self.next_review {
+                let before =
+                    self.prerequisites.anchor.slot.is_ok().then_some(self.prerequisites.anchor.generation);
                 self.review(world, SLICE);
+                if before.is_some_and(|before| before != self.prerequisites.anchor.generation) {
+                    self.review(world, Duration::ZERO);
+                }
             }
             return self.next_review.since(world.now());
         }

@@ -125,11 +125,16 @@ impl Cluster {
         }
     }
 
-    /// The sync of a folder has failed. The worker takes a tag that it can read for written, so a crash may
+    /// The sync of a folder has failed, or its process has died. The worker takes a tag that it can read for written, so a crash may
     /// yet lose it. The slot then gets a new identity, and loses its last record and its fork.
     pub fn excuse_failed_sync(&self, at: usize, folder: &Path) {
         let slot = self.node(at).all().find(|slot| files::slot_folder(&slot.name()) == folder);
         slot.into_iter().for_each(|slot| self.facts(&slot.state).may_lose_tag = true);
+    }
+
+    /// A slot could not be saved. After a crash it may lack its disguise.
+    pub fn excuse_failed_save(&self, slot: &Slot) {
+        self.facts(&slot.state).may_lose_disguise = true;
     }
 
     /// A file could not be read. If that is a tag or a snapshot which the takeover goes by, the slot loses what no record says

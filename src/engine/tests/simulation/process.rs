@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefMut};
 use std::io;
 use std::ops::ControlFlow;
-use std::panic;
+use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -20,7 +20,7 @@ use slotguard_model::{Lsn, Moment, Name, Timeline, Timestamp, Xid};
 
 use crate::cluster::{Cluster, Ended, tell};
 use crate::history::FAILPOINT;
-use crate::node::{Memory, Node, Sources};
+use crate::node::{Memory, Mode, Node, Sources};
 use crate::promises::Promise;
 use crate::story::{describe, describe_record};
 use crate::wal::{Content, SEGMENT, segment_of, widen};
@@ -165,7 +165,8 @@ impl Slots for Process<'_> {
 
     fn save_slot(&self, slot: &Slot) -> Result<(), Fault> {
         assert_eq!(self.memory.locks.get(), 0, "freeze_slots is not reentrant");
-        let mut node = self.syncing("save a slot").map_err(Fault::new)?;
+        let saving = self.syncing("save a slot").inspect_err(|_| self.cluster.excuse_failed_save(slot));
+        let mut node = saving.map_err(Fault::new)?;
         if node.slot(slot).is_some_and(|slot| slot.is_dirty) {
             node.save_slot(slot.index);
         }
@@ -417,10 +418,11 @@ impl Files for Process<'_> {
     }
 
     fn sync_folder(&self, path: &Path) -> io::Result<()> {
-        self.syncing("sync a folder")
-            .inspect_err(|_| self.cluster.excuse_failed_sync(self.at, path))?
-            .disk
-            .sync(path)
+        let synced = panic::catch_unwind(AssertUnwindSafe(|| self.syncing("sync a folder")?.disk.sync(path)));
+        if !matches!(synced, Ok(Ok(()))) && self.node().mode != Mode::Stopped {
+            self.cluster.excuse_failed_sync(self.at, path);
+        }
+        synced.unwrap_or_else(|ended| panic::resume_unwind(ended))
     }
 }
 

@@ -270,7 +270,8 @@ impl Cluster {
             Promise::NameIsKept.check(is_owed, || state).and_then(|()| self.check_decoding(node, state));
         let is_sound = checked.is_ok();
         // Missing WAL is an error, and no wrong stream.
-        if self.truth.borrow().shown_held.contains(&state.name) && node.can_send_from(state.restart) {
+        let was_held = self.truth.borrow().shown_held.contains(&state.name);
+        if was_held && !self.facts(state).may_lose_disguise && node.can_send_from(state.restart) {
             insist("held, and without the library: ", checked);
         }
         is_sound && node.has(self.facts(state).read)

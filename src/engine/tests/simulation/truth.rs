@@ -64,6 +64,7 @@ pub struct Facts {
     pub has_lost_records: bool,
     /// Its catalog can have been pruned with slotguard none the wiser. Each place that sets this says why.
     pub may_lack_catalog: bool,
+    pub may_lose_disguise: bool,
     /// Its tag has been written, but not synced.
     pub may_lose_tag: bool,
     /// A takeover could not read its snapshot, and may have logged it as held without that.
