@@ -212,7 +212,9 @@ impl Served {
             let (served, end) = (&world.per_slot()[self.slot.index].served, replayed(world));
             // Replay may raise the position meanwhile, but only to a recorded one.
             let changed = world.change_slot(&self.slot, &mut |slot| {
-                slot.state.confirmed = slot.state.confirmed.min(limit.max(served.recorded.get().min(end)));
+                let recorded = Some(served.recorded.get()).filter(|&recorded| recorded != Lsn::MAX);
+                slot.state.confirmed =
+                    slot.state.confirmed.min(limit.max(recorded.unwrap_or(limit).min(end)));
             });
             self.kept = changed.map_or(position, |slot| slot.state.confirmed);
             // The server saves a slot whose other positions it moves, and a crash must not bring this one back.

@@ -13,6 +13,8 @@
 
 pub mod pin;
 pub mod snapshots;
+mod status;
+mod tagging;
 pub mod times;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,19 +25,16 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::lease::Membership;
 use slotguard_model::logged::{LoggedSlots, Observed, Plan, Put, Scope};
 use slotguard_model::pace::Pace;
-use slotguard_model::reason::Reason;
 use slotguard_model::record::{Entry, Protection, Record};
 use slotguard_model::replayed::ReplayedSlots;
-use slotguard_model::slot::{Mark, Persistency, SlotId, Tablesync};
-use slotguard_model::status::StatusRow;
-use slotguard_model::tag::{HighestConfirmed, TagKind, Tagged};
-use slotguard_model::{Lsn, Name, Timestamp, Xid};
+use slotguard_model::slot::{Mark, SlotId, Tablesync};
+use slotguard_model::tag::Tagged;
+use slotguard_model::{Lsn, Name, Xid};
 
 use self::pin::Pin;
 use self::snapshots::{Shipped, Snapshots};
 use crate::slots::{self, SlotCache};
-use crate::tags;
-use crate::timing::{MOMENT, SLICE, TICK};
+use crate::timing::{MOMENT, TICK};
 use crate::world::{Fault, World};
 
 /// After a pass that could not finish.
@@ -320,61 +319,6 @@ impl Recorder {
         })
     }
 
-    /// Writes the tags that must be true before the record is: it gives each guarded slot an identity, and says
-    /// of any other that no record names it. Returns whether it wrote any.
-    fn update_tags(&mut self, world: &dyn World, inheritance: &Inheritance<'_>) -> bool {
-        let mut written = false;
-        for (local, guarded) in Recorder::own_slots(&self.cache, world, inheritance) {
-            // Where the server has let the position move back, a checkpoint will save the lower one.
-            let logged = self.logged.highest(&entry(world, local, false));
-            let has_slipped = logged != *local.state() && !world.skips("highest_position");
-            let highest = has_slipped.then(|| HighestConfirmed::of(&logged));
-            let is_true = match local.tag() {
-                Some(tag) if guarded => tag.is_recorded() && (highest.is_none() || highest == tag.highest),
-                Some(tag) => tag.kind == TagKind::Unrecorded,
-                None => !guarded && !local.tagged.is_unusable(),
-            };
-            if is_true {
-                continue;
-            }
-            let outcome = tags::adopt(world, &local.slot, |tag| {
-                tags::mark_recorded(world, tag, &local.slot);
-                if !guarded {
-                    tag.kind = TagKind::Unrecorded;
-                }
-                if highest.is_some() && local.tagged.id() == Some(tag.id) {
-                    tag.highest = highest;
-                }
-            });
-            written = true;
-            if let Err(fault) = outcome {
-                world.report(&fault);
-                self.faults.insert(local.slot.name(), fault);
-            }
-        }
-        written
-    }
-
-    /// Writes into the tags that have come through a promotion that the slot is now this node's. No consumer waits
-    /// for that, so it is done a slice at a time. Returns whether there were any.
-    fn adopt_tags(&mut self, world: &dyn World, inheritance: &Inheritance<'_>) -> bool {
-        let (began, timeline, mut any) = (world.now(), world.timeline(), false);
-        for (local, _) in Recorder::own_slots(&self.cache, world, inheritance) {
-            if !local.tag().is_some_and(|tag| tag.is_recorded() && !tag.is_recorded_on(timeline)) {
-                continue;
-            }
-            any = true;
-            if let Err(fault) = tags::adopt(world, &local.slot, |_| {}) {
-                world.report(&fault);
-                self.faults.insert(local.slot.name(), fault);
-            }
-            if world.since(began) >= SLICE / 4 {
-                break;
-            }
-        }
-        any
-    }
-
     /// Every slot that the standbys are to know of, as it is now.
     fn observe(&self, world: &dyn World, inheritance: &Inheritance<'_>) -> Vec<Observed> {
         let mut allowed = BTreeMap::new();
@@ -549,44 +493,6 @@ impl Recorder {
             snapshots: Vec::new(),
             membership: None,
         })
-    }
-
-    /// The end and the time of the slot's newest record.
-    pub fn recorded(&self, name: &Name) -> Option<(Lsn, Timestamp)> {
-        self.logged.get(name).map(|logged| (logged.lsn, logged.at))
-    }
-
-    /// When the slot last moved, as its newest record has it.
-    pub fn confirmed_at(&self, name: &Name) -> Option<Timestamp> {
-        self.logged.get(name)?.entry.confirmed_at
-    }
-
-    /// A row for each logical slot that is not held, as of the last pass.
-    pub fn rows(&self, world: &dyn World, inheritance: &Inheritance<'_>) -> Vec<StatusRow> {
-        let row = |(local, guarded): (&LocalSlot, bool)| StatusRow {
-            recorded: self.recorded(&local.slot.name()),
-            confirmed_at: self.confirmed_at(&local.slot.name()),
-            ..StatusRow::new(*local.state(), guarded, self.reason(world, local, guarded))
-        };
-        Recorder::own_slots(&self.cache, world, inheritance).map(row).collect()
-    }
-
-    fn reason(&self, world: &dyn World, local: &LocalSlot, guarded: bool) -> Option<Reason> {
-        let state = local.state();
-        if let Some(cause) = state.invalidated {
-            let lost = local.tag().and_then(|tag| tag.lost.clone());
-            return Some(lost.map_or(Reason::Invalidated { cause }, |why| Reason::LostAtPromotion { why }));
-        }
-        match self.logged.get(&state.name) {
-            _ if local.slot.persistency == Persistency::Temporary => Some(Reason::Temporary),
-            _ if !world.enabled() => Some(Reason::Disabled),
-            _ if !guarded => Some(Reason::NotGuarded),
-            _ if self.faults.contains_key(&state.name) => Some(self.faults[&state.name].clone().into()),
-            _ if state.is_creating() => Some(Reason::Creating),
-            _ if matches!(self.whole, Some((_, Protection::Unpinned))) => Some(Reason::NoPin),
-            Some(last) if last.entry.state.is_usable() && Some(last.entry.id) == local.tagged.id() => None,
-            _ => Some(Reason::NoRecord),
-        }
     }
 }
 

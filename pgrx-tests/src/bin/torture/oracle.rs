@@ -236,8 +236,8 @@ impl Rig<'_> {
         self.may_have_lost(failover) && failover.forks.iter().any(is_beyond)
     }
 
-    /// Whether a consumer may have been turned away for a while. One that begins its command on a standby does not wait for
-    /// the takeover, and is told to try again if the promotion ends just then.
+    /// Whether a consumer may have been turned away for a while. One that has connected to a standby just as its promotion ends
+    /// is told to try again if the takeover has yet to write its slot.
     fn is_excused(&self, failover: &Failover, refusal: &str) -> bool {
         failover.was_in_doubt
             || !failover.is_undisturbed

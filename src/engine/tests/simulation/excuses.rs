@@ -5,7 +5,7 @@ use std::path::Path;
 
 use slotguard_engine::shared::Phase;
 use slotguard_engine::{files, tags};
-use slotguard_model::slot::{ANCHOR, PIN, Slot};
+use slotguard_model::slot::{ANCHOR, PIN, Slot, SlotState};
 use slotguard_model::{Lsn, Name, Xid};
 
 use crate::cluster::{Cluster, NODES, tell};
@@ -107,6 +107,12 @@ impl Cluster {
         if is_unkept && !node.has_standby_signal {
             self.lose_track(node);
             self.forget_missing(node);
+            // A slot comes back if the record of its drop is among them.
+            let items = node.wal.between(Lsn(SEGMENT), Lsn::MAX).iter();
+            for state in items.flat_map(|item| item.after.recorded.values()).map(|it| it.entry.state) {
+                let mut facts = self.facts(&state);
+                facts.has_lost_track |= facts.is_dropped;
+            }
             node.prefix()
                 .recorded
                 .values()
@@ -150,6 +156,15 @@ impl Cluster {
             let mut facts = self.facts(&slot.state);
             facts.may_move_back |= facts.has_confirmed_backwards;
             facts.may_lack_snapshot |= path == files::snapshot_path(slot.state.restart);
+        }
+    }
+
+    /// `node` cannot know that `copies` stand beyond its fork, if they do.
+    pub fn excuse_copies_ahead(&self, node: &Node, copies: impl Iterator<Item = Slot>) {
+        let is_ahead = |state: &SlotState| state.confirmed > node.end() || !self.is_confirmed(node, state);
+        for copy in copies.filter(|copy| copy.state.is_usable() && is_ahead(&copy.state)) {
+            let mut facts = self.facts(&copy.state);
+            (facts.has_overshot, facts.has_lost_track) = (true, true);
         }
     }
 
@@ -221,6 +236,9 @@ impl Cluster {
             !is_noticed && (node.last_led == Some(node.prefix().timeline()) || node.find(&ANCHOR).is_none());
         if is_hidden || is_like_restart || node.has_invalid_anchor() {
             self.lose_track(&node);
+        }
+        for other in (0..NODES).filter(|&other| other != at && is_hidden) {
+            self.excuse_copies_ahead(&node, self.node(other).all());
         }
         let has_restarted = unrecorded(&node).any(|item| item.content == Content::ShutdownCheckpoint);
         for slot in node.all().filter(|_| self.leader.get() != at) {

@@ -199,7 +199,8 @@ impl Cluster {
         let is_raised = old.is_pin() && !new.holds(old.effective_catalog_xmin);
         Promise::RecordIsFlushed.require(!is_raised || !node.owes_flush(), || (old, new));
         if node.is_primary() && old.state.is_usable() && old.state.plugin == PLUGIN && !new.state.is_valid() {
-            self.facts(&old.state).had_good_copy |= old.state.same_two_phase(&new.state);
+            let is_good = old.state.same_two_phase(&new.state) && self.is_confirmed(&node, &old.state);
+            self.facts(&old.state).had_good_copy |= is_good;
         }
         // A standby cannot tell on which timeline a copy was saved before it restarted, so one that is beyond
         // a fork goes back to its record until replay has caught up.
@@ -210,8 +211,8 @@ impl Cluster {
         let tag = node.disk.read(&tags::path(&old.name()));
         let id = tag.ok().and_then(|bytes| Tag::from_file(&bytes).ok()).map(|tag| tag.id);
         let is_mistagged = !node.wal.entries_of(&old.state).any(|entry| Some(entry.id) == id);
-        let is_unsure =
-            (is_beyond_fork || is_mistagged) && !node.is_primary() && !node.place(old.index).has_moved;
+        let is_following = !node.is_primary() || node.run.memory.shared.takeover.phase() == Phase::Reading;
+        let is_unsure = (is_beyond_fork || is_mistagged) && is_following && !node.place(old.index).has_moved;
         node.place(old.index).has_moved |= new.state.confirmed != old.state.confirmed;
         // A former primary's position that no record has is lost in a failover like any other.
         let was_recorded =
@@ -352,7 +353,9 @@ impl Cluster {
         let released = self.truth.borrow().released.get(&end.era).copied();
         Promise::BarrierHolds.require(Some(end.lsn) <= released, || (end, released));
         Promise::OnlyTheDivergedAreRefused
-            .require(node.has(start) || facts.has_lost_track, || ("served", start));
+            .require(node.has(start) || facts.has_lost_track || facts.has_two_consumers, || {
+                ("served", start)
+            });
         let needed = node.wal.up_to(range.start).next_xid;
         // A later primary that has not known of the slot can rewrite the catalog, which no standby takes for a conflict.
         let is_unheld =

@@ -198,6 +198,11 @@ impl Cluster {
         if has_begun {
             self.in_startup(at, |world| {
                 replay::on_end(world);
+                // The file that notes a copy which is left ahead may not have been written.
+                if world.has_failed.get() {
+                    let node = world.node();
+                    self.excuse_copies_ahead(&node, node.all());
+                }
                 world.pause(10);
             })
         } else {
