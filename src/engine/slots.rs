@@ -2,11 +2,11 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use slotguard_model::Xid;
 use slotguard_model::copy::LocalSlot;
 use slotguard_model::fork::Fork;
 use slotguard_model::slot::{Invalidation, Mark, Persistency, Slot};
 use slotguard_model::tag::{TagKind, Tagged};
+use slotguard_model::{Lsn, Xid};
 
 use crate::tags;
 use crate::world::World;
@@ -73,6 +73,19 @@ pub fn all_guarded(world: &dyn World) -> Vec<LocalSlot> {
     let all = all_with_tags(world);
     let guarded = guarded(world, &all);
     all.into_iter().zip(guarded).filter_map(|(local, guarded)| guarded.then_some(local)).collect()
+}
+
+/// A restart_lsn that holds only the segment of `lsn`. It lies in the long page header, where no record can begin.
+pub(crate) fn stand_in_restart(world: &dyn World, lsn: Lsn) -> Lsn {
+    const SHORT_PAGE_HEADER: u64 = 24;
+    Lsn(world.segment_of(lsn).0 + SHORT_PAGE_HEADER)
+}
+
+/// The oldest record that a logical slot holds.
+pub(crate) fn oldest_restart(world: &dyn World) -> Option<Lsn> {
+    let logical = world.slots().into_iter().filter(|slot| slot.state.is_logical());
+    let restarts = logical.filter_map(|slot| slot.state.needs_wal_from());
+    restarts.filter(|&restart| restart != stand_in_restart(world, restart)).min()
 }
 
 /// Leaves the slot in place, unusable and holding nothing.

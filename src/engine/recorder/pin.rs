@@ -11,6 +11,7 @@ use slotguard_model::copy::LocalSlot;
 use slotguard_model::slot::{PIN, Slot};
 use slotguard_model::{Lsn, Xid};
 
+use crate::slots;
 use crate::world::{Fault, World};
 
 pub struct Pin(Slot);
@@ -123,8 +124,7 @@ pub fn unread(world: &dyn World) -> Option<Lsn> {
 
 /// Where to begin to read those records. WAL older than every slot may be gone.
 pub fn readable_unread(world: &dyn World) -> Option<Lsn> {
-    let logical = world.slots().into_iter().filter(|slot| slot.state.is_logical());
-    let oldest = logical.filter_map(|slot| slot.state.needs_wal_from()).min();
+    let oldest = slots::oldest_restart(world);
     Some(unread(world)?.max(oldest?)).filter(|&from| from < world.redo())
 }
 

@@ -399,13 +399,12 @@ fn lose(world: &dyn World, inherited: &mut Inherited, why: &Reason, cause: Inval
 
 /// A state that holds the name, the WAL and the catalog of `state`, but that no server can decode from. WAL that
 /// `max_slot_wal_keep_size` does not allow is not asked for, or the next checkpoint would invalidate the slot. But 18
-/// asserts that a valid slot has a restart_lsn. So it gets one in the long page header of the newest segment, from
+/// asserts that a valid slot has a restart_lsn. So it gets a stand-in in the newest segment, from
 /// which not even a copy of the slot with another plugin can read.
 fn disguised(world: &dyn World, state: &SlotState) -> SlotState {
-    const SHORT_PAGE_HEADER: u64 = 24;
     let restart = match state.restart >= anchor::oldest_kept(world) {
         true => state.restart,
-        false => Lsn(world.segment_of(world.end_of_wal()).0 + SHORT_PAGE_HEADER),
+        false => slots::stand_in_restart(world, world.end_of_wal()),
     };
     SlotState { plugin: HELD_PLUGIN, restart, ..*state }
 }

@@ -43,7 +43,7 @@ use crate::shared::Phase;
 use crate::slots::SlotCache;
 use crate::timing::{MOMENT, SLICE};
 use crate::world::{LogLine, Published, World};
-use crate::{anchor, ask};
+use crate::{anchor, ask, slots};
 
 /// How often the held slots are looked at when nothing says that there is news.
 const REVIEW_EVERY: Duration = Duration::from_millis(500);
@@ -363,8 +363,7 @@ impl Takeover {
 /// The records that crash recovery has replayed, if any. WAL older than every slot may be gone.
 fn records_of_crash_recovery(world: &dyn World) -> RecordReader {
     let replay = &world.shared().replay;
-    let logical = world.slots().into_iter().filter(|slot| slot.state.is_logical());
-    let oldest = logical.filter_map(|slot| slot.state.needs_wal_from()).min();
+    let oldest = slots::oldest_restart(world);
     let (first, end) = match (pin::unread(world), replay.last_end.get()) {
         (Some(unread), Lsn::NONE) => (unread, world.end_of_records()),
         (unread, last_end) => (unread.unwrap_or(replay.first.get()), last_end),
