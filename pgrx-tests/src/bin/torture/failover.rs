@@ -114,7 +114,7 @@ impl Rig<'_> {
                 Ending::Switchover if index == chosen => former.follow(&self.primary),
                 _ => former.rewind(&self.primary),
             }
-            former.start();
+            start_rewound(former);
         }
         failover
     }
@@ -245,7 +245,7 @@ impl Rig<'_> {
         if is_in_a_later_file {
             sibling.copy_fork_from(primary);
         }
-        sibling.start();
+        start_rewound(sibling);
         self.restarted.insert(sibling.name().to_owned());
         got_further
     }
@@ -285,6 +285,21 @@ impl Rig<'_> {
         wait_nothing_held(node);
         node.reload(&[("restore_command", "")]);
         fs::remove_dir_all(archive).expect("remove the archive");
+    }
+}
+
+/// 17 and 18 fail to remove the file of a transaction that pg_rewind has brought along too early, and then skip its PREPARE.
+pub fn start_rewound(node: &Node) {
+    let logged = node.log().len();
+    node.start();
+    let log = node.log_since(logged);
+    // The server looks for the file in the wrong epoch.
+    let xids = log.split("could not remove file \"pg_twophase/FFFFFFFF").skip(1).map(|rest| &rest[..8]);
+    let files: Vec<_> = xids.map(|xid| node.data().join(format!("pg_twophase/00000000{xid}"))).collect();
+    if !files.is_empty() {
+        node.stop(Shutdown::Immediate);
+        files.iter().for_each(|file| fs::remove_file(file).expect("remove a two-phase file"));
+        node.start();
     }
 }
 

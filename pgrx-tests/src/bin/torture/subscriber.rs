@@ -4,7 +4,7 @@ use std::mem;
 
 use slotguard_tests::{Cluster, Node, Paused, wait_for, wait_until};
 
-use crate::failover::{is_in_doubt, reach};
+use crate::failover::{is_in_doubt, reach, start_rewound};
 use crate::faults::walsender;
 use crate::oracle::Check;
 
@@ -78,6 +78,6 @@ impl Subscriber {
         self.node.promote();
         Check::NoStepByHand.require(!is_in_doubt(&self.node), "the subscriber is in doubt for nothing");
         standby.rewind(&self.node);
-        standby.start();
+        start_rewound(standby);
     }
 }
