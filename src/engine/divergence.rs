@@ -77,7 +77,10 @@ pub fn check(
     let outcome = is_admitted(world, &local.slot, fork, role, claim, position).and_then(|is_admitted| {
         if is_admitted { Ok(None) } else { refuse(world, &local.slot, fork, claim, position) }
     });
-    outcome.inspect_err(|_| undo_two_phase(world, &local.slot, position))
+    outcome.inspect_err(|_| {
+        handed_out::note_refused(world, &local.slot, position);
+        undo_two_phase(world, &local.slot, position);
+    })
 }
 
 /// The refused command may have switched two_phase on, at its own bad position.

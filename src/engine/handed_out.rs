@@ -7,9 +7,11 @@
 
 use std::path::{Path, PathBuf};
 
+use slotguard_model::slot::Slot;
 use slotguard_model::{Lsn, Name};
 
 use crate::files;
+use crate::shared::PerSlot;
 use crate::world::{Fault, World};
 
 /// At least so many positions are remembered for each recipient, and at most twice as many.
@@ -49,10 +51,27 @@ pub fn is_wanted(world: &dyn World) -> bool {
     !world.shared().takeover.all_forks_passed.get() && !world.in_recovery()
 }
 
+/// Many clients add one to what they are told.
+fn comes_of(position: Lsn, told: Lsn) -> bool {
+    position.0.wrapping_sub(told.0) <= 1
+}
+
+/// A consumer has been refused at `position`. A subscriber asks where the WAL ends each time that it tries again, so it
+/// would be let in if the WAL came to end just there.
+pub fn note_refused(world: &dyn World, slot: &Slot, position: Lsn) {
+    if position.since(world.end_of_wal()) > 1 {
+        world.per_slot()[slot.index].foreign_position.set(position);
+    }
+}
+
 /// `recipient` is about to be told of `position`.
 pub fn remember(world: &dyn World, recipient: Recipient, position: Lsn) -> Result<(), Fault> {
     // Both timelines come to stand at the start of a segment when they switch to it.
     if position.since(world.segment_of(position)) <= LONG_HEADER {
+        return Ok(());
+    }
+    let is_foreign = |place: &PerSlot| comes_of(place.foreign_position.get(), position);
+    if matches!(recipient, Recipient::Role(_)) && world.per_slot().iter().any(is_foreign) {
         return Ok(());
     }
     let [path, older] = paths(world, recipient);
@@ -64,13 +83,13 @@ pub fn remember(world: &dyn World, recipient: Recipient, position: Lsn) -> Resul
     Ok(())
 }
 
-/// Whether `recipient` has been told of `position`, or of the one before it: many clients add one.
+/// Whether `recipient` has been told of `position`, or of the one before it.
 pub fn includes(world: &dyn World, recipient: Recipient, position: Lsn) -> Result<bool, Fault> {
     // In this order, a file that is renamed meanwhile is read twice, and not missed.
     for path in paths(world, recipient) {
         let bytes = files::read(world, &path, 2 * FILE_LIMIT)?.unwrap_or_default();
         let mut known = bytes.as_chunks().0.iter().map(|&bytes| u64::from_le_bytes(bytes));
-        if known.any(|known| position.0.wrapping_sub(known) <= 1) {
+        if known.any(|known| comes_of(position, Lsn(known))) {
             return Ok(true);
         }
     }

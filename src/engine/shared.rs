@@ -155,6 +155,8 @@ pub struct PerSlot {
     refused_at: AtomicTime,
     /// That refusal was for the consumer's position.
     pub was_diverged: Flag,
+    /// A position that a consumer has come with before this node's WAL had got there.
+    pub foreign_position: AtomicLsn,
     /// A process that had acquired the slot when slotguard changed it, until that has come to the gate.
     pub early_consumer: AtomicI32,
     /// The slot and the process of the last stream on probation, and the position that was last known to be good.

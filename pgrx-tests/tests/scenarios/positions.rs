@@ -71,6 +71,26 @@ fn a_position_counts_only_for_the_role_that_was_told_of_it() {
     assert_eq!(b.consume("s"), [4]);
 }
 
+/// A subscriber asks where the WAL ends each time that it tries again.
+#[test]
+fn a_position_that_was_refused_before_the_wal_got_there_stays_refused() {
+    let cluster = Cluster::new();
+    let (b, _) = diverged(&cluster);
+    let emit = || b.get::<Lsn>("select pg_logical_emit_message(false, 'p', 'x')");
+    let mut position = Lsn(0);
+
+    wait_until("the WAL has come to end just where the consumer wants to start", || {
+        let (first, second) = (emit(), emit());
+        position = Lsn(second.0 + (second - first));
+        assert_refused(&b, position, b.fork(), (1, 2));
+        emit();
+        b.insert_lsn() == position
+    });
+
+    b.write([4]);
+    assert_refused(&b, position, b.fork(), (1, 2));
+}
+
 #[test]
 fn the_start_of_a_segment_proves_nothing() {
     let cluster = Cluster::new();

@@ -12,6 +12,7 @@ use crate::schedule::{Ending, Fault, Round, Sequel, Step, Trouble};
 use crate::trouble::{Suffering, mend_disk};
 
 const LAST_READ: Duration = Duration::from_millis(10);
+const SEGMENT: u64 = 1 << 20;
 
 pub struct Fork {
     pub lsn: Lsn,
@@ -202,9 +203,19 @@ impl Rig<'_> {
             mem::swap(&mut self.primary, &mut self.standbys[sibling]);
             failover.must_be_covered &= self.promote(Trouble::None, tally).0;
         } else {
+            // As in `repoint`: the sibling's WAL may end in a record that spans two files.
+            let is_at_risk = reach(&standby).0 / SEGMENT > standby.replay_lsn().0 / SEGMENT;
+            if is_at_risk {
+                standby.stop(Shutdown::Fast);
+            }
             self.primary.write_file("standby.signal", "");
             self.primary.start();
             self.primary.promote();
+            if is_at_risk {
+                standby.copy_fork_from(&self.primary);
+                standby.start();
+                self.restarted.insert(standby.name().to_owned());
+            }
         }
         failover.forks.push(self.fork());
         failover.is_undisturbed = false;
