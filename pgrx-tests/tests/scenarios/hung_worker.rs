@@ -33,6 +33,12 @@ fn a_slow_takeover_keeps_the_name_of_a_slot_that_has_no_copy_yet() {
         [&|| b.spawn("select pg_create_logical_replication_slot('late', 'test_decoding')"), &|| {
             b.connect_replication().spawn("CREATE_REPLICATION_SLOT late LOGICAL test_decoding")
         }];
+    // A walsender waits for the takeover while it connects, for longer than the harness allows. All clients' waits
+    // end at the same time, so one in SQL goes first.
+    let mut first = attempts[0]();
+    holds_for(BEYOND_A_WALSENDERS_WAIT, "the first client waits", || !first.is_done());
+    assert_creation_refused(&mut first);
+
     let mut clients = attempts.map(|attempt| attempt());
     holds_for(BEYOND_A_CLIENTS_WAIT, "each client waits, or is refused and tries again", || {
         for (client, attempt) in clients.iter_mut().zip(attempts) {
