@@ -37,7 +37,7 @@ pub enum Refusal {
     CopyInRecovery(Name),
     /// The slot is the anchor.
     OwnSlot(Name),
-    /// The worker has not read the records yet.
+    /// The worker has not read the records yet, or has replaced the slot's state since this process read it.
     NotTakenOver(Name),
     Held(Name, Box<Reason>),
     /// The consumer comes with `position`, which it must have read beyond the fork.

@@ -177,7 +177,7 @@ fn refused(refusal: Refusal) -> Message {
             .detail("It is slotguard's own, and only holds WAL.")
             .hint("Use another slot."),
         Refusal::NotTakenOver(slot) => wrong_state(format!("replication slot \"{slot}\" is not up to date yet"))
-            .detail("Recovery has ended, and slotguard's worker has yet to read which slots there are to be, and in what state.")
+            .detail("Recovery has ended, and slotguard's worker had not taken the slot over when this command began.")
             .hint("Try again. If this lasts, run slotguard.check(), or set slotguard.enabled = off to use the slot as it is."),
         Refusal::Held(slot, reason) => wrong_state(format!("replication slot \"{slot}\" is held: {}", reason.code()))
             .detail(reason.detail())

@@ -59,7 +59,9 @@ pub fn assert_held(node: &Node, slot: &str, reasons: &[&str]) {
 pub fn consume_once_admitted(node: &Node, slot: &str) -> Vec<i64> {
     let mut consumer = wait_for(&format!("{slot} admits its consumer"), || {
         node.consumer(slot).try_start().inspect_err(|refusal| {
-            assert!(refusal.report().message.contains("is held"), "{refusal}");
+            // One that has acquired the slot just as it is let go has read the state that stood in for its own.
+            let says = |words| refusal.report().message.contains(words);
+            assert!(says("is held") || says("is not up to date yet"), "{refusal}");
         })
     });
     consumer.read_all();
