@@ -1,9 +1,9 @@
 //! No consumer gets at a copy before the promotion has made it the slot.
 
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Duration;
 
-use slotguard_tests::{Client, Cluster, Node, Result, holds_for, wait_until};
+use slotguard_tests::{Cluster, Node, Result, holds_for, wait_until};
 
 use crate::fixtures::{guarded_pair, sync};
 use crate::held_fixtures::{assert_held, pair_lacking_the_plugin};
@@ -98,10 +98,6 @@ fn consumers_wait_for_the_takeover() {
     wait_until("only the pin is left", || b.own_slot_names() == ["slotguard_pin"]);
 }
 
-fn start_in_thread(mut session: Client) -> JoinHandle<Result<()>> {
-    thread::spawn(move || session.try_sql("START_REPLICATION SLOT s LOGICAL 0/0").map(drop))
-}
-
 #[test]
 fn a_consumer_that_has_connected_to_the_standby_waits_for_the_takeover_too() {
     let cluster = Cluster::new();
@@ -109,11 +105,11 @@ fn a_consumer_that_has_connected_to_the_standby_waits_for_the_takeover_too() {
     let connected_early = b.connect_replication();
     promote_up_to_the_takeover(&b, &a);
 
-    let starting = start_in_thread(connected_early);
-    holds_for(A_WHILE, "the consumer waits", || !starting.is_finished());
+    let mut starting = connected_early.spawn("START_REPLICATION SLOT s LOGICAL 0/0");
+    holds_for(A_WHILE, "the consumer waits", || !starting.is_done());
     b.disarm("takeover_begin");
 
-    starting.join().unwrap().expect("the consumer is let in");
+    starting.finish().expect("the consumer is let in");
 }
 
 /// The server has read the copy's old position by then.
@@ -129,11 +125,11 @@ fn a_consumer_whose_slot_the_takeover_moves_meanwhile_must_come_again() {
     let connected_early = b.connect_replication();
     b.take_over_from(&a);
 
-    let starting = start_in_thread(connected_early);
-    holds_for(A_WHILE, "the consumer waits", || !starting.is_finished());
+    let mut starting = connected_early.spawn("START_REPLICATION SLOT s LOGICAL 0/0");
+    holds_for(A_WHILE, "the consumer waits", || !starting.is_done());
     worker.resume();
 
-    let refusal = starting.join().unwrap().unwrap_err();
+    let refusal = starting.finish().unwrap_err();
     assert!(refusal.report().message.contains("is not up to date yet"), "{refusal}");
     assert_eq!(b.consume("s"), Vec::from_iter(11..=20));
 }
