@@ -36,6 +36,7 @@
 //! | any other, as a confirmation within what the stream has sent | undone with no error. If the client then confirms a higher one, it is reading on, and that one is admitted |
 //! | any other, as a confirmation beyond what the stream has sent | undone, and the stream ends with that error |
 //!
+//! While votes may yet cover the node, a start or an advance waits for them, and a confirmation is undone with no error.
 //! A position that was refused while it lay beyond the end of the WAL stays refused, even if a function such as
 //! `pg_current_wal_lsn()` later returns that very position.
 
@@ -113,7 +114,7 @@ fn is_admitted(
 
 /// Whether a consumer asks to start beyond the end of the WAL, and beyond all that it has confirmed. The server would wait
 /// until the WAL got there, and send nothing of what came before.
-fn is_unwritten(node: &dyn Host, slot: &Slot, request: Request, position: Lsn) -> bool {
+pub(crate) fn is_unwritten(node: &dyn Host, slot: &Slot, request: Request, position: Lsn) -> bool {
     let is_beyond = |end: Lsn| fork::is_beyond(position, end.max(slot.state.confirmed));
     request == Request::Start && is_beyond(node.end_of_wal()) && is_beyond(node.end_of_records())
 }
@@ -305,7 +306,9 @@ impl ConfirmationCheck {
     ///
     /// Clients make their own positions of what they get, in more ways than can be known. But a late confirmation
     /// from the old timeline is one position, and a client that reads on confirms a higher one.
-    pub fn has_passed(&mut self, node: &dyn Host, slot: &Slot) -> Result<bool, Refusal> {
+    ///
+    /// `is_early`: the stream waits for votes, and its start has yet to be tested.
+    pub fn has_passed(&mut self, node: &dyn Host, slot: &Slot, is_early: bool) -> Result<bool, Refusal> {
         if let Some(at) = self.write_failed_at {
             return Ok(node.since(at) >= TICK && self.forget_fork(node, slot));
         }
@@ -328,6 +331,8 @@ impl ConfirmationCheck {
                 || tested_fork(node, &gate::read_tag(node, *slot)?).is_none())
         };
         let outcome = match is_good() {
+            // A good one would end the test before the start has had it.
+            _ if is_early => Ok(false),
             Ok(true) => return Ok(self.forget_fork(node, slot)),
             Ok(false) if was_sent => Ok(false),
             Ok(false) => {

@@ -2,6 +2,7 @@
 
 use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
+use crate::barrier_fixtures::{BARRIER_WAIT, assert_still_withheld};
 use crate::divergence::{read_from, write_past};
 use crate::fixtures::{guarded_pair, sync};
 use crate::lease_fixtures::trio;
@@ -46,6 +47,15 @@ fn after_a_covered_failover_a_client_may_add_to_its_position_but_not_make_one_up
     assert_eq!(read_from(&b, Lsn(position.0 + 26)).0, [100]);
 }
 
+/// Commits 1 and 2, and returns a position between them that the node has handed to nobody.
+fn position_from_a_view(node: &Node) -> Lsn {
+    node.write([1]);
+    node.sql("checkpoint");
+    let position = node.get("select checkpoint_lsn from pg_control_checkpoint()");
+    node.write([2]);
+    position
+}
+
 #[test]
 fn after_a_switchover_any_position_within_the_wal_is_admitted() {
     let cluster = Cluster::new();
@@ -53,16 +63,65 @@ fn after_a_switchover_any_position_within_the_wal_is_admitted() {
     a.stop(Shutdown::Fast);
     b.promote();
     d.follow(&b);
-    // Until then, nothing shows that the old primary has ended at the fork.
-    b.wait_for_log("failover, which is covered");
-    b.write([1]);
-    let from_a_view: Lsn = b.get("select checkpoint_lsn from pg_control_checkpoint()");
-    b.sql("checkpoint");
-    let later: Lsn = b.get("select checkpoint_lsn from pg_control_checkpoint()");
-    b.write([2]);
 
-    assert!(later > from_a_view);
-    assert_eq!(read_from(&b, later).0, [2]);
+    assert_eq!(read_from(&b, position_from_a_view(&b)).0, [2]);
+}
+
+#[test]
+fn a_stream_that_comes_before_the_votes_is_tested_after_them() {
+    for shutdown in [Shutdown::Fast, Shutdown::Immediate] {
+        let cluster = Cluster::new();
+        let (a, b, d, _links) = trio(&cluster, &[]);
+        a.stop(shutdown);
+        b.promote();
+        let (before, position) = (b.confirmed_flush("s"), position_from_a_view(&b));
+        let mut consumer = b.consumer("s").from(position).start();
+        consumer.confirm(position);
+        assert_still_withheld(&b, &mut consumer, 2);
+        b.wait_slot("s", "is where it was", |slot| slot.confirmed_flush == Some(before));
+
+        d.follow(&b);
+
+        if matches!(shutdown, Shutdown::Fast) {
+            consumer.read_through(2);
+            assert_eq!(consumer.close(), [2]);
+        } else {
+            let refusal = consumer.read_to_error();
+            assert!(refusal.report().message.contains("is ahead of"), "{refusal}");
+            assert_eq!((consumer.keys(), b.confirmed_flush("s")), (vec![], before));
+        }
+    }
+}
+
+#[test]
+fn an_advance_that_comes_before_the_votes_is_tested_after_them() {
+    let cluster = Cluster::new();
+    let (a, b, d, _links) = trio(&cluster, &[]);
+    a.stop(Shutdown::Fast);
+    b.promote();
+    let position = position_from_a_view(&b);
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| b.connect().sql(format!("select pg_replication_slot_advance('s', '{position}')")));
+        let waits = format!(
+            "select count(*) = 1 from pg_stat_activity where wait_event = '{BARRIER_WAIT}' and query ~ 'advance'"
+        );
+        wait_until("the advance waits", || b.get(&waits));
+        d.follow(&b);
+    });
+
+    assert_eq!(b.confirmed_flush("s"), position);
+}
+
+/// The WAL may get there before the votes come.
+#[test]
+fn a_start_beyond_the_end_of_the_wal_does_not_wait_for_votes() {
+    let cluster = Cluster::new();
+    let (a, b, _d, _links) = trio(&cluster, &[]);
+    a.stop(Shutdown::Fast);
+    b.promote();
+
+    assert_refused(&b, Lsn(b.flush_wal().0 + 5_000_001));
 }
 
 #[test]

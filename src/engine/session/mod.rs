@@ -216,15 +216,25 @@ impl Session {
         asked: Option<(Request, Lsn)>,
     ) -> Result<(), Refusal> {
         let name = local.slot.name();
-        if let Some((request, position)) = asked {
-            show(node, name, divergence::check(node, local, request, position, self.key))?;
-        }
         let is_protected = !node.in_recovery() && slots::is_guarded(node, local);
+        // The votes decide how strictly a position is tested. One beyond the end of the WAL cannot wait for them, as the
+        // WAL may get there.
+        let is_unwritten =
+            |(request, position)| divergence::is_unwritten(node, &local.slot, request, position);
+        let is_early = is_protected && awaits_votes(node) && !asked.is_some_and(is_unwritten);
         // A stream's client is answered and kept alive meanwhile, as it is at the barrier.
-        let may_wait = is_protected && self.purpose == Purpose::Stream && awaits_votes(node);
-        self.unvouched = asked.filter(|_| may_wait).map(|(_, position)| position);
-        if is_protected && self.unvouched.is_none() {
-            show(node, name, check_doubt(node, name))?;
+        self.unvouched =
+            asked.filter(|_| is_early && self.purpose == Purpose::Stream).map(|(_, position)| position);
+        if self.unvouched.is_none() {
+            if is_early {
+                node.await_votes();
+            }
+            if let Some((request, position)) = asked {
+                show(node, name, divergence::check(node, local, request, position, self.key))?;
+            }
+            if is_protected {
+                show(node, name, check_doubt(node, name))?;
+            }
         }
         if self.is_consumer() {
             node.per_slot()[local.slot.index].set_refused(name, None);

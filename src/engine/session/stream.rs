@@ -114,7 +114,7 @@ impl Session {
         }
         if let Some(mut check) = self.check.take()
             && let Some(slot) = node.my_slot()
-            && !show(node, slot.name(), check.has_passed(node, &slot))?
+            && !show(node, slot.name(), check.has_passed(node, &slot, self.unvouched.is_some()))?
         {
             self.check = Some(check);
         }
