@@ -12,7 +12,7 @@ fn wait_level(node: &Node, level: &str) {
 }
 
 /// The only place for a slot on `b` is taken, so that it has no logical slot at all when it is promoted.
-fn promoted_with_no_room(cluster: &Cluster) -> Node {
+fn pair_with_no_room(cluster: &Cluster) -> (Node, Node) {
     let a = cluster.primary("a");
     let b = cluster.node("b").standby_of(&a).set("max_replication_slots", "2");
     let b = b.set("slotguard.enabled", "off").start();
@@ -21,6 +21,11 @@ fn promoted_with_no_room(cluster: &Cluster) -> Node {
     a.create_slot("s");
     a.write(1..=10);
     b.wait_reason("s", "no_free_slot");
+    (a, b)
+}
+
+fn promoted_with_no_room(cluster: &Cluster) -> Node {
+    let (a, b) = pair_with_no_room(cluster);
     b.take_over_from(&a);
     b.wait_reason("s", "no_free_slot");
     b.write(11..=20);
@@ -160,4 +165,28 @@ fn decoding_stays_on_through_the_restart_that_makes_room() {
     b.wait_for_log("slotguard is recording");
     b.restart();
     assert_eq!(b.get::<String>("show wal_level"), "replica");
+}
+
+/// With nothing to redo the startup process calls no hook but the log's, and that only if the line is logged.
+#[test]
+#[cfg_attr(not(feature = "since-19"), ignore = "needs decoding on demand")]
+fn decoding_stays_on_through_a_promotion_with_nothing_to_redo() {
+    for level in ["warning", "fatal"] {
+        let cluster = Cluster::new();
+        let (a, b) = pair_with_no_room(&cluster);
+        a.stop(Shutdown::Fast);
+        wait_until("b has replayed all that it received", || {
+            b.get("select pg_last_wal_replay_lsn() >= pg_last_wal_receive_lsn()")
+        });
+        b.configure(&[("log_min_messages", level)]);
+        b.restart();
+        b.promote();
+        b.write(11..=20);
+
+        b.sql("select pg_drop_replication_slot(name) from unnest('{x,y}'::text[]) name");
+
+        b.wait_ready("s");
+        assert_eq!(b.consume("s"), Vec::from_iter(1..=20), "at {level}");
+        assert_eq!(b.log().contains("redo is not required"), level == "warning");
+    }
 }

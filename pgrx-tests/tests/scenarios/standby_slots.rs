@@ -76,3 +76,19 @@ fn a_former_primarys_slot_that_was_never_recorded_is_not_taken_for_a_users() {
     a.wait_dropped("forgotten");
     assert_eq!(a.confirmed_flush("late"), b.confirmed_flush("late"));
 }
+
+/// Until its tag is rewritten, a restart of the primary would take the slot for one that no record names.
+#[test]
+fn a_new_slot_is_not_vouched_for_until_its_tag_says_that_it_is_recorded() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    let worker = a.worker().pause_when_idle();
+    create_unrecorded(&a, "late");
+    a.arm("tag_write", "eio");
+    drop(worker);
+
+    b.wait_reason("late", "creating");
+
+    a.disarm("tag_write");
+    b.wait_ready("late");
+}

@@ -154,6 +154,15 @@ fn an_old_primary_keeps_its_slot_until_another_term_has_a_record() {
 }
 
 #[test]
+fn a_slot_that_was_never_recorded_does_not_give_way_to_the_one_that_had_its_name() {
+    let new = local(state("s", 210, 300), tagged(Life::New(Term { since: Lsn(200), ..OLD })));
+    let dropped = Entry { id: SlotId(2), ..entry("s", 10, 20) };
+    let known = replayed(vec![dropped]);
+    assert!(matches!(on_standby(&new, &known), Fate::Keep(kept) if kept.state == *new.state()));
+    assert_eq!(on_standby(&new, &followed(known, vec![dropped])), Fate::Follow(dropped));
+}
+
+#[test]
 fn a_copy_of_the_primarys_disk_follows_the_records_of_the_same_term() {
     let own = |since| local(state("s", 10, 20), tagged(Life::Own(Term { since: Lsn(since), ..OLD })));
     assert_eq!(on_standby(&own(50), &replayed(vec![entry("s", 10, 30)])), Fate::Follow(entry("s", 10, 30)));
