@@ -1,5 +1,5 @@
 # slotguard as an image volume: CloudNativePG 1.27 or later, and PostgreSQL 18. See docs/install.md.
-# This manifest has not run on Kubernetes.
+# This manifest has been checked against the API of 1.27 and 1.30, but has not run on Kubernetes.
 
 apiVersion: postgresql.cnpg.io/v1
 kind: Cluster
