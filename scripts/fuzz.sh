@@ -14,6 +14,7 @@
 . "$(dirname "$0")/prerequisites.sh"
 
 export PATH=$target_dir/tools/bin:$PATH
+fixtures=$root/src/model/tests/format-
 
 check_rust
 have c++ || apt_install g++
@@ -24,11 +25,16 @@ if ! have cargo-fuzz; then
     rm -rf "$target_dir/tools/build"
 fi
 
+# plant_fixtures CORPUS FILE...: the formats' files have the same names, so each gets its format's number.
+plant_fixtures() {
+    local file
+    for file in "${@:2}"; do cp "$file" "$1/$(tr / - <<<"${file#"$fixtures"}")"; done
+}
+
 plant() {
     case $1 in
-    record | claim) cp "$root"/src/model/tests/format-*/*.record "$2" ;;
-    stored) cp "$root"/src/model/tests/format-*/*.{state,tag} "$root"/src/model/tests/format-2/*.{lease,times} \
-        "$root"/src/model/tests/format-3/handover "$2" ;;
+    record | claim) plant_fixtures "$2" "$fixtures"*/*.record ;;
+    stored) plant_fixtures "$2" "$fixtures"*/*.{state,tag} "$fixtures"2/*.{lease,times} "$fixtures"3/handover ;;
     lost) printf '1\t0/64\treason\n2\t1/C8\n' >"$2/history" ;;
     barrier)
         printf 'ANY 1 (a, "node-1", *)' >"$2/any"
