@@ -2,7 +2,7 @@
 
 use slotguard_tests::{Cluster, Confirm, wait_until};
 
-use crate::fixtures::{create_standby_slot, create_unrecorded, guarded_pair, sync};
+use crate::fixtures::{call_unrecorded, create_standby_slot, create_unrecorded, guarded_pair, sync};
 use crate::held_fixtures::{assert_held, consume_once_admitted};
 
 #[test]
@@ -91,4 +91,25 @@ fn a_new_slot_is_not_vouched_for_until_its_tag_says_that_it_is_recorded() {
 
     a.disarm("tag_write");
     b.wait_ready("late");
+}
+
+#[test]
+fn a_slot_that_is_made_while_the_worker_writes_others_tags_is_recorded_with_its_position() {
+    let cluster = Cluster::new();
+    let a = cluster.node("a").set("max_replication_slots", "70").start();
+    let b = cluster.node("b").standby_of(&a).set("max_replication_slots", "70").start();
+    a.create_slot("s");
+    b.wait_ready("s");
+    let worker = a.worker().pause_when_idle();
+    call_unrecorded(
+        &a,
+        "pg_create_logical_replication_slot('s' || n, 'test_decoding') from generate_series(1, 60) n",
+    );
+    a.arm("tag_write", "slow");
+    drop(worker);
+    a.wait_hit("tag_write");
+
+    create_unrecorded(&a, "second");
+
+    b.wait_ready("second");
 }

@@ -340,8 +340,14 @@ impl Recorder {
             None => {}
         }
         self.forget_unlogged(world);
+        // A slot that was made during this pass has yet to get the tag under which its position is recorded.
+        let unvouched = seen.iter().map(|it| it.entry.state).filter(|state| state.is_creating());
+        let unvouched: BTreeSet<Name> = unvouched.map(|state| state.name).collect();
         self.settle(world, |name| {
-            polled.contains(name) || excused.contains(name) || inheritance.held.contains_key(name)
+            polled.contains(name)
+                || excused.contains(name)
+                || unvouched.contains(name)
+                || inheritance.held.contains_key(name)
         });
         Ok(match self.unflushed {
             Some(_) => Outcome::Streaming,
