@@ -114,9 +114,20 @@ fn is_admitted(
 
 /// Whether a consumer asks to start beyond the end of the WAL, and beyond all that it has confirmed. The server would wait
 /// until the WAL got there, and send nothing of what came before.
-pub(crate) fn is_unwritten(node: &dyn Host, slot: &Slot, request: Request, position: Lsn) -> bool {
+fn is_unwritten(node: &dyn Host, slot: &Slot, request: Request, position: Lsn) -> bool {
     let is_beyond = |end: Lsn| fork::is_beyond(position, end.max(slot.state.confirmed));
     request == Request::Start && is_beyond(node.end_of_wal()) && is_beyond(node.end_of_records())
+}
+
+/// Whether the command that asks to start at `start` has switched two_phase on, at that position.
+fn has_switched_two_phase(slot: &Slot, start: Lsn) -> bool {
+    slot.state.two_phase && slot.state.two_phase_at == start && start > slot.state.confirmed
+}
+
+/// Whether a position must be tested at once, though votes may yet make the test more lenient. The WAL may get to it
+/// meanwhile, or its client may leave it behind in the slot.
+pub(crate) fn is_urgent(node: &dyn Host, local: &LocalSlot, request: Request, position: Lsn) -> bool {
+    is_unwritten(node, &local.slot, request, position) || has_switched_two_phase(&local.slot, position)
 }
 
 /// A consumer has come from WAL that this primary has never had: it has been set back, or the consumer has another's
@@ -173,7 +184,8 @@ pub(crate) fn check(
     let outcome = match is_admitted(node, &local.slot, fork, request, position, key) {
         Ok(true) => Ok(()),
         Ok(false) => {
-            if matches!(risk(node, fork), Risk::None | Risk::Queries)
+            // Also if the votes that make the test lenient have yet to come.
+            if matches!(node.failovers().risk(fork), Risk::None | Risk::Queries)
                 && is_unwritten(node, &local.slot, request, position)
             {
                 note_unwritten(node, local, Some(fork))?;
@@ -188,7 +200,7 @@ pub(crate) fn check(
 /// A consumer has been refused at `start`. Its command may have switched two_phase on, at that bad position.
 fn undo(world: &dyn Editor, slot: &Slot, start: Lsn) {
     handed_out::note_refused(world, slot, start);
-    if slot.state.two_phase && slot.state.two_phase_at == start && start > slot.state.confirmed {
+    if has_switched_two_phase(slot, start) {
         world.change_slot(slot, &mut |slot| {
             (slot.state.two_phase, slot.state.two_phase_at) = (false, Lsn::NONE)
         });

@@ -115,13 +115,38 @@ fn an_advance_that_comes_before_the_votes_is_tested_after_them() {
 
 /// The WAL may get there before the votes come.
 #[test]
-fn a_start_beyond_the_end_of_the_wal_does_not_wait_for_votes() {
+fn a_start_beyond_the_end_of_the_wal_does_not_wait_for_votes_and_stays_refused_after_them() {
     let cluster = Cluster::new();
-    let (a, b, _d, _links) = trio(&cluster, &[]);
+    let (a, b, d, _links) = trio(&cluster, &[]);
     a.stop(Shutdown::Fast);
     b.promote();
+    b.sql("checkpoint");
+    let beyond = Lsn(b.flush_wal().0 + 50_001);
 
-    assert_refused(&b, Lsn(b.flush_wal().0 + 5_000_001));
+    assert_refused(&b, beyond);
+    write_past(&b, 1, beyond);
+    d.follow(&b);
+    b.wait_for_log("failover, which is covered");
+
+    assert_refused(&b, beyond);
+}
+
+/// The server has stored that position in the slot, where it would stay if the client left while it waited.
+#[test]
+fn a_start_that_switches_two_phase_on_beyond_the_fork_does_not_wait_for_votes() {
+    let cluster = Cluster::new();
+    let (a, b, _d, _links) = trio(&cluster, &[]);
+    a.publish();
+    a.sql("select pg_create_logical_replication_slot('pending', 'pgoutput')");
+    b.wait_ready("pending");
+    a.kill();
+    b.promote();
+
+    let consumer = b.consumer("pending").from(position_from_a_view(&b)).option("proto_version", "3");
+    let refusal = consumer.option("publication_names", "p").option("two_phase", "on").try_start().err();
+
+    assert!(refusal.expect("the consumer is let in").report().message.contains("is ahead of"));
+    assert!(!b.get::<bool>("select two_phase from pg_replication_slots where slot_name = 'pending'"));
 }
 
 #[test]

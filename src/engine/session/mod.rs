@@ -217,26 +217,31 @@ impl Session {
     ) -> Result<(), Refusal> {
         let name = local.slot.name();
         let is_protected = !node.in_recovery() && slots::is_guarded(node, local);
-        // The votes decide how strictly a position is tested. One beyond the end of the WAL cannot wait for them, as the
-        // WAL may get there.
-        let is_unwritten =
-            |(request, position)| divergence::is_unwritten(node, &local.slot, request, position);
-        let is_early = is_protected && awaits_votes(node) && !asked.is_some_and(is_unwritten);
-        // A stream's client is answered and kept alive meanwhile, as it is at the barrier.
-        self.unvouched =
-            asked.filter(|_| is_early && self.purpose == Purpose::Stream).map(|(_, position)| position);
-        if self.unvouched.is_none() {
-            if is_early {
-                node.await_votes();
+        let test = |local: &LocalSlot| match asked {
+            Some((request, position)) => {
+                show(node, name, divergence::check(node, local, request, position, self.key))
             }
-            if let Some((request, position)) = asked {
-                show(node, name, divergence::check(node, local, request, position, self.key))?;
-            }
-            if is_protected {
-                show(node, name, check_doubt(node, name))?;
-            }
+            None => Ok(()),
+        };
+        // The votes decide how strictly a position is tested.
+        let is_early = is_protected && awaits_votes(node);
+        if !is_early
+            || asked.is_some_and(|(request, position)| divergence::is_urgent(node, local, request, position))
+        {
+            test(local)?;
         }
-        if self.is_consumer() {
+        // A stream's client is answered and kept alive meanwhile, as it is at the barrier.
+        let unvouched =
+            asked.filter(|_| is_early && self.purpose == Purpose::Stream).map(|(_, position)| position);
+        if is_early && unvouched.is_none() {
+            node.await_votes();
+            test(&gate::read_tag(node, local.slot)?)?;
+        }
+        self.unvouched = unvouched;
+        if is_protected && unvouched.is_none() {
+            show(node, name, check_doubt(node, name))?;
+        }
+        if self.is_consumer() && unvouched.is_none() {
             node.per_slot()[local.slot.index].set_refused(name, None);
         }
         let has_no_position = match asked {
