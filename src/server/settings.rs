@@ -97,7 +97,7 @@ pub fn define() {
     guc::define_text::<Slots>(label(
         c"slotguard.slots",
         c"Sets which persistent logical slots are guarded.",
-        c"A list of LIKE patterns, or of name:, name_like: and plugin: items. A slot with the failover flag is always guarded.",
+        c"A list of LIKE patterns, or of name:, name_like: and plugin: items. A slot with the failover flag is guarded unless an item excludes it.",
     ));
     guc::define_text::<PhysicalSlots>(label(
         c"slotguard.physical_slots",
