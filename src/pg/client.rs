@@ -174,6 +174,12 @@ pub fn forget_confirmed() {
     with_own_entry(|sender| sender.flush = 0);
 }
 
+/// Whether synchronous_standby_names lists this walsender's client.
+pub fn is_synchronous() -> bool {
+    // SAFETY: the global is null or this process's own entry.
+    unsafe { pg_sys::MyWalSnd.as_ref() }.is_some_and(|sender| sender.sync_standby_priority > 0)
+}
+
 /// Keeps synchronous_standby_names from counting this walsender, until the next reload.
 pub fn stand_aside_from_synchronous() {
     with_own_entry(|sender| sender.sync_standby_priority = 0);

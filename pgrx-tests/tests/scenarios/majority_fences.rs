@@ -411,3 +411,71 @@ fn a_worker_that_is_started_again_keeps_the_members() {
     assert_flows(&b, 2, &[]);
     b.wait_for_log("covered, with");
 }
+
+#[track_caller]
+fn make_synchronous(primary: &Node, names: &str, count: i64) {
+    primary.reload(&[("synchronous_commit", "local"), ("synchronous_standby_names", names)]);
+    let listed = "select count(*) from pg_stat_replication where sync_priority > 0";
+    wait_until("the standbys are synchronous", || primary.get::<i64>(listed) == count);
+}
+
+/// pg_auto_failover promotes while it is stopping the primary, whose last commits are never acknowledged.
+#[test]
+fn a_synchronous_standby_that_is_promoted_beside_its_primary_takes_over_from_it() {
+    let cluster = Cluster::new();
+    let (a, b, _link) = leased_pair(&cluster, &[SHORT_WINDOW]);
+    make_synchronous(&a, "b", 1);
+    wait_safe_to_promote(&a, &["b"]);
+
+    b.promote();
+
+    assert_feeds_nobody(&a, 1);
+    assert_flows(&b, 2, &[]);
+}
+
+/// With more standbys it restarts them all, also while it is stopping the primary.
+#[test]
+fn synchronous_standbys_that_are_restarted_beside_their_primary_keep_their_votes() {
+    let cluster = Cluster::new();
+    let (a, b, d, _links) = trio(&cluster, &[("slotguard.standby_timeout", "1h")]);
+    make_synchronous(&a, "ANY 1 (b, d)", 2);
+
+    for standby in [&b, &d] {
+        standby.configure(&[("primary_conninfo", "")]);
+        standby.restart();
+    }
+    assert_withheld(&a, &mut a.consumer("s").start(), 1);
+    a.kill();
+    b.promote();
+    d.follow(&b);
+
+    assert_flows(&b, 2, &[]);
+}
+
+#[test]
+fn an_only_standby_that_shuts_down_leaves_though_it_is_synchronous() {
+    let cluster = Cluster::new();
+    let (a, b, _link) = leased_pair(&cluster, &[("slotguard.failover_window", "1h")]);
+    make_synchronous(&a, "b", 1);
+
+    b.stop(Shutdown::Fast);
+
+    assert_flows(&a, 1, &[]);
+}
+
+/// With no worker the primary cannot let it leave, so it keeps its lease.
+#[test]
+fn a_primary_that_has_heard_of_a_promotion_does_not_let_that_member_go_by_the_clock() {
+    let cluster = Cluster::new();
+    let (a, b, _link) = leased_pair(&cluster, &[("slotguard.failover_window", "3s")]);
+    wait_safe_to_promote(&a, &["b"]);
+    let (worker, postmaster) = (a.worker(), a.postmaster().pause_when_idle());
+    worker.signal(Signal::TERM);
+    wait_until("the worker has exited", || a.get("select worker_pid is null from slotguard.stats"));
+
+    b.promote();
+
+    postmaster.resume();
+    assert_feeds_nobody(&a, 1);
+    assert_flows(&b, 2, &[]);
+}

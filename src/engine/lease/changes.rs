@@ -24,8 +24,8 @@
 //! - A member that leaves has first given up its id, for good. Under that id it is never promoted, and never votes.
 //! - An operator has released every member that goes: none of them has been promoted, or will be.
 //! - A pair has no majority without both, so its member is let go by the clock, once its lease has ended. That member
-//!   must have a roster of this run of the primary: one that has not may have been promoted while the primary
-//!   was down.
+//!   must have stored a roster since the primary started, and since it last said that it disconnects: one that has not may
+//!   have been promoted meanwhile.
 
 use slotguard_model::lease::roster::{Roster, Seat};
 use slotguard_model::lease::{MEMBER_LIMIT, NodeId};
@@ -37,7 +37,7 @@ use slotguard_model::{Lsn, Name};
 pub struct Standing {
     /// It has flushed and stored the newest roster.
     pub has_newest: bool,
-    /// The same of any roster that the primary has logged since it last started.
+    /// The same of any roster that the primary has logged since it last started, and it has not said since that it disconnects.
     pub has_this_run: bool,
     pub gone: Option<Gone>,
 }

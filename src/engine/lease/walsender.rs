@@ -20,6 +20,16 @@ pub struct Positions {
     pub replayed: Lsn,
 }
 
+/// What bears on whether a member may leave.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Leaving {
+    /// The worker is there to let it go, and the server is not shutting down. Otherwise a member that gave up its id would
+    /// lose its cover and its vote for nothing.
+    pub is_possible: bool,
+    /// synchronous_standby_names lists it.
+    pub is_synchronous: bool,
+}
+
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     #[default]
@@ -90,9 +100,13 @@ impl Responder {
         Some(if due?.1 { Reply::Store(Box::new(members.membership())) } else { Reply::AskAgain })
     }
 
-    /// `may_leave`: the worker is there to let a member go, and the server is not shutting down. Otherwise a member that
-    /// gave up its id would lose its cover and its vote for nothing.
-    pub fn answer(&mut self, members: &mut Members, request: Request, may_leave: bool, cx: Context) -> Reply {
+    pub fn answer(
+        &mut self,
+        members: &mut Members,
+        request: Request,
+        leaving: Leaving,
+        cx: Context,
+    ) -> Reply {
         let is_welcome = self.stage >= Stage::Welcomed;
         match request {
             Request::Greet { id, wal_end } => return self.greet(members, id, wal_end, cx),
@@ -116,7 +130,7 @@ impl Responder {
                 if !is_welcome && !self.is_outdated {
                     members.end_old_lease(self.caller.id);
                     return Reply::Answer(Answer::Postpone(Obstacle::Ungreeted));
-                } else if members.abstain(&self.caller, why) {
+                } else if let Some(may_leave) = members.abstain(&self.caller, why, leaving) {
                     return if may_leave {
                         Reply::Leave
                     } else {

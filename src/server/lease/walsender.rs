@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use slotguard_engine::ask;
-use slotguard_engine::lease::walsender::{Positions, Responder};
+use slotguard_engine::lease::walsender::{Leaving, Positions, Responder};
 use slotguard_engine::timing::TICK;
 use slotguard_model::command::Command;
 use slotguard_model::lease::carrier::{self, Unpacker};
@@ -43,8 +43,14 @@ fn respond<R>(work: impl FnOnce(&mut Responder) -> R) -> R {
 }
 
 fn answer(request: Request) -> Reply {
-    let may_leave = matches!(request, Request::Abstain(_)) && ask::is_running(NODE) && !server::is_stopping();
-    respond(|responder| with_members(|members, cx| responder.answer(members, request, may_leave, cx)))
+    let leaving = match request {
+        Request::Abstain(_) => Leaving {
+            is_possible: ask::is_running(NODE) && !server::is_stopping(),
+            is_synchronous: client::is_synchronous(),
+        },
+        _ => Leaving::default(),
+    };
+    respond(|responder| with_members(|members, cx| responder.answer(members, request, leaving, cx)))
 }
 
 /// Answers the command that is being run, if it is a standby's request.

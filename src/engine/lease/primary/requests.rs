@@ -10,6 +10,7 @@ use super::{Entry, EventKind, Members, Place};
 use crate::lease::Context;
 use crate::lease::changes::{self, Gone};
 use crate::lease::standby::{LONGEST_PAUSE, SHORTEST_PAUSE};
+use crate::lease::walsender::Leaving;
 
 /// The standby at the other end of a walsender.
 #[derive(Clone, Copy, Debug, Default)]
@@ -106,9 +107,26 @@ impl Members {
         }
     }
 
-    /// Returns whether the caller has a seat to leave.
-    pub(crate) fn abstain(&mut self, caller: &Caller, why: Abstention) -> bool {
-        !self.is_closed && self.own(caller).map(|entry| entry.abstention = Some(why)).is_some()
+    /// Returns whether the caller may leave, if it has a seat to leave.
+    ///
+    /// A synchronous standby that is going keeps its seat. A failover manager may restart or promote it while the primary
+    /// still runs, since that can acknowledge no commit without it. Consumers must not get those commits either. But an only
+    /// member that shuts down would lose its lease all the same, and stop them for a whole window.
+    pub(crate) fn abstain(&mut self, caller: &Caller, why: Abstention, leaving: Leaving) -> Option<bool> {
+        let is_going = match why {
+            Abstention::Disconnecting => true,
+            Abstention::ShuttingDown => self.only_voter() != Some(caller.id),
+            _ => false,
+        };
+        let may_leave = leaving.is_possible && !(leaving.is_synchronous && is_going);
+        let is_open = !self.is_closed;
+        let entry = self.own(caller).filter(|_| is_open)?;
+        entry.abstention = Some(why);
+        if !may_leave && why == Abstention::Disconnecting {
+            // It may be promoted under its lease, so the clock must not let it go before it is back.
+            (entry.stored, entry.connection) = (None, None);
+        }
+        Some(may_leave)
     }
 
     pub(crate) fn note_left(&mut self, id: NodeId) {

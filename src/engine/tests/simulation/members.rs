@@ -13,7 +13,7 @@ use slotguard_engine::lease::promotion;
 pub use slotguard_engine::lease::promotion::Verdict;
 use slotguard_engine::lease::standby::{Lease, Requester};
 use slotguard_engine::lease::votes::{Outcome, Voter};
-use slotguard_engine::lease::walsender::{Positions, Responder};
+use slotguard_engine::lease::walsender::{Leaving, Positions, Responder};
 use slotguard_engine::node;
 use slotguard_engine::session::{self, Failover};
 use slotguard_model::fork::Failovers;
@@ -318,8 +318,9 @@ impl Walsender {
     }
 
     pub fn answer(&mut self, cluster: &Cluster, at: usize, request: Request) -> Reply {
-        let may_leave = cluster.node(at).run.worker_pid.is_some();
-        cluster.with_roles(at, |roles, cx| self.0.answer(&mut roles.members, request, may_leave, cx))
+        let is_synchronous = matches!(request, Request::Abstain(_)) && cluster.once_in("synchronous", 4);
+        let leaving = Leaving { is_possible: cluster.node(at).run.worker_pid.is_some(), is_synchronous };
+        cluster.with_roles(at, |roles, cx| self.0.answer(&mut roles.members, request, leaving, cx))
     }
 
     pub fn hang_up(&self, cluster: &Cluster, at: usize) {
