@@ -113,6 +113,12 @@ fn time_to_first_row(side: Side, slots: usize) -> f64 {
     a.sql("insert into t values (1)");
     b.catch_up(a);
     a.kill();
+    // The server sleeps through a request that comes just as its walreceiver fails, for wal_retrieve_retry_interval.
+    time_until_sure("the standby has given up on its primary", || {
+        b.get(
+            "select exists (select from pg_stat_activity where wait_event = 'RecoveryRetrieveRetryInterval')",
+        )
+    });
     fs::write(b.data().join("slow"), "").expect("slow the disk down");
     time(|| {
         promote(b);
