@@ -252,6 +252,17 @@ slotguard_sender(char *host, size_t size)
 	return port;
 }
 
+bool
+slotguard_receiver_is_stopping(void)
+{
+	bool		is_stopping;
+
+	SpinLockAcquire(&WalRcv->mutex);
+	is_stopping = WalRcv->walRcvState == WALRCV_STOPPING;
+	SpinLockRelease(&WalRcv->mutex);
+	return is_stopping;
+}
+
 /* The database that this process's client has connected to, with no look at the catalog. */
 const char *
 slotguard_client_database(void)

@@ -131,6 +131,7 @@ unsafe extern "C-unwind" {
     pub fn slotguard_wake_after(milliseconds: c_int);
     pub fn slotguard_hang_up_after(milliseconds: c_int);
     pub fn slotguard_sender(host: *mut c_char, size: usize) -> c_int;
+    pub safe fn slotguard_receiver_is_stopping() -> bool;
     pub fn slotguard_client_database() -> *const c_char;
     pub fn slotguard_start_decoding_at(
         context: *mut pg_sys::LogicalDecodingContext,

@@ -253,6 +253,11 @@ pub fn sender() -> Option<(Vec<u8>, u16)> {
     (port != 0 && !host.is_empty()).then(|| (host.to_vec(), port as u16))
 }
 
+/// Whether the startup process has told the walreceiver to exit, as it does for a promotion and a new primary_conninfo.
+pub fn is_receiver_told_to_stop() -> bool {
+    sys::slotguard_receiver_is_stopping()
+}
+
 /// `command`, with the placeholders of restore_command filled in by the server. `%r` names the
 /// very first segment, so that a command that cleans the archive removes nothing.
 pub fn restore_command(command: &[u8], path: &str, file_name: &str) -> OsString {

@@ -430,6 +430,7 @@ fn a_synchronous_standby_that_is_promoted_beside_its_primary_takes_over_from_it(
     b.promote();
 
     assert_feeds_nobody(&a, 1);
+    assert!(findings(&a, "barrier").contains("has said that it is being promoted"));
     assert_flows(&b, 2, &[]);
 }
 
@@ -459,6 +460,19 @@ fn an_only_standby_that_shuts_down_leaves_though_it_is_synchronous() {
     make_synchronous(&a, "b", 1);
 
     b.stop(Shutdown::Fast);
+
+    assert_flows(&a, 1, &[]);
+}
+
+#[test]
+fn a_synchronous_standby_whose_walreceiver_fails_is_not_taken_to_be_promoted() {
+    let cluster = Cluster::new();
+    let (a, b, _link) = leased_pair(&cluster, &[("slotguard.failover_window", "1h")]);
+    make_synchronous(&a, "b", 1);
+    let walreceiver = b.backend("walreceiver");
+    let _postmaster = b.postmaster().pause_when_idle();
+
+    walreceiver.signal(Signal::TERM);
 
     assert_flows(&a, 1, &[]);
 }

@@ -204,12 +204,11 @@ impl Requester {
 
     /// The walreceiver is exiting. Returns the request that lets the primary go on at once, if there is one. A member gives
     /// up nothing until the primary has answered, since that may be dead, and this standby its successor.
-    pub fn leave(&mut self, world: &dyn Observer, is_stopping: bool) -> Option<Request> {
-        let why = if is_stopping { Abstention::ShuttingDown } else { Abstention::Disconnecting };
+    pub fn leave(&mut self, world: &dyn Observer, why: Abstention) -> Option<Request> {
         let request = match self.term {
             _ if !self.is_heard => return None,
             Some(_) => Request::Abstain(why),
-            None if is_stopping => self.abstain(why, world.now()),
+            None if why == Abstention::ShuttingDown => self.abstain(why, world.now()),
             None => return None,
         };
         (self.unanswered, self.abstained) = (self.unanswered + 1, Some(why));

@@ -93,6 +93,7 @@ pub enum Abstention {
     ShuttingDown,
     Delayed,
     Disconnecting,
+    Failing,
 }
 
 impl fmt::Display for Abstention {
@@ -105,6 +106,7 @@ impl fmt::Display for Abstention {
             Abstention::ShuttingDown => "it is shutting down",
             Abstention::Delayed => "it has a recovery_min_apply_delay",
             Abstention::Disconnecting => "it is being promoted, or pointed at another server",
+            Abstention::Failing => "its walreceiver has failed, or has been terminated",
         })
     }
 }

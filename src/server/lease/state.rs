@@ -76,7 +76,8 @@ pub fn shortfall(lsn: Lsn) -> Option<String> {
             Some(left) if left > 0.0 => format!("is let go in {left} s"),
             _ => "is let go once the other members have stored that".into(),
         };
-        format!("standby \"{name}\" {had}, and {end}")
+        let said = status.abstention.map_or(String::new(), |why| format!(", has said that {why}"));
+        format!("standby \"{name}\" {had}{said}, and {end}")
     });
     let behind: Vec<String> = behind.collect();
     (!behind.is_empty()).then(|| format!("every member to flush {lsn}: {}", behind.join("; ")))

@@ -10,7 +10,7 @@ use slotguard_model::lease::carrier;
 use slotguard_model::lease::message::{Abstention, REPLY_TYPE, Reply, Request};
 use slotguard_model::{Moment, Timestamp};
 use slotguard_pg::hooks::receiver_stream::{Heard, Stream, Upstream};
-use slotguard_pg::{process, server};
+use slotguard_pg::{process, server, wal};
 
 use super::state;
 use crate::server::node::NODE;
@@ -138,10 +138,17 @@ pub fn on_message(message: &[u8]) -> bool {
     is_ours
 }
 
-/// A shutdown, a promotion and a change of primary_conninfo all end the walreceiver.
+/// A shutdown, a promotion, a change of primary_conninfo and an error all end the walreceiver.
 pub fn on_exit(stream: &mut Stream) {
     let Some(Conversation { mut requester, .. }) = CONVERSATION.take() else { return };
-    let (began, mut next) = (Instant::now(), requester.leave(NODE, server::is_stopping()));
+    let why = if server::is_stopping() {
+        Abstention::ShuttingDown
+    } else if wal::is_receiver_told_to_stop() {
+        Abstention::Disconnecting
+    } else {
+        Abstention::Failing
+    };
+    let (began, mut next) = (Instant::now(), requester.leave(NODE, why));
     while let Some(request) = next {
         send(stream, &requester, &request);
         stream.drain(LEAVE_TIMEOUT.saturating_sub(began.elapsed()), |message| {

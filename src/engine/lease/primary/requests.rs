@@ -49,7 +49,7 @@ impl Members {
             } else if entry.is_connected(cx.now) {
                 return Greeting::Wait(Obstacle::InUse);
             }
-            (entry.connection, entry.heard_at) = (Some(caller.connection), cx.now);
+            (entry.connection, entry.heard_at, entry.abstention) = (Some(caller.connection), cx.now, None);
             self.answered_until = None;
         }
         let election = self.election.as_ref().filter(|election| election.awaits(caller.id));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use slotguard_model::lease::NodeId;
+use slotguard_model::lease::message::Abstention;
 use slotguard_model::lease::roster::{Ballot, Seat};
 use slotguard_model::{Lsn, Moment};
 
@@ -16,6 +17,8 @@ pub struct MemberStatus {
     pub flushed: Lsn,
     /// It has left or been released, and that has yet to take effect.
     pub is_gone: bool,
+    /// Why it has asked to leave, unless it has connected again since.
+    pub abstention: Option<Abstention>,
     /// When it is overdue, unless it is heard from or catches up.
     pub due_at: Option<Moment>,
     /// It would be let go then. Otherwise consumers wait until it is back or released.
@@ -32,6 +35,7 @@ impl Members {
             seat: entry.seat,
             flushed: entry.backlog.flushed(),
             is_gone: entry.gone.is_some(),
+            abstention: entry.abstention,
             due_at: match entry.gone {
                 Some(_) => None,
                 None if entry.seat.has_old_lease => Some(self.old_leases_until),

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use slotguard_engine::timing::IDLE_TICK;
 use slotguard_model::Lsn;
+use slotguard_model::lease::message::Abstention;
 
 use crate::cluster::{Cluster, tell};
 use crate::members::{Reply, Request, Status, Walreceiver, Walsender};
@@ -186,12 +187,11 @@ impl Cluster {
 
     /// The standby's walreceiver exits in good order, and waits a second for its primary to let it leave.
     pub fn take_leave(&self, at: usize, is_stopping: bool) {
+        let why = if is_stopping { Abstention::ShuttingDown } else { Abstention::Disconnecting };
         let is_its = |link: &Link| link.standby.0 == at && self.can_receive(link) && self.lives(link.primary);
         for link in self.links.borrow_mut().iter_mut().filter(|link| is_its(link)) {
             let Some(walreceiver) = &mut link.walreceiver else { continue };
-            if let Some(request) =
-                walreceiver.run(self, |requester, world| requester.leave(world, is_stopping))
-            {
+            if let Some(request) = walreceiver.run(self, |requester, world| requester.leave(world, why)) {
                 link.up.send((self.positions(at), Some(request)), self.clock.get());
                 link.is_leaving = true;
             }
