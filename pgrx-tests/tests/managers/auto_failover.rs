@@ -1,9 +1,14 @@
 //! A monitor and its nodes under pg_auto_failover, configured by contrib/pg_auto_failover.
 
+use std::thread;
+use std::time::Duration;
+
 use slotguard_tests::{Cluster, Node, free_ports};
 
 use crate::drill::{Drill, Manager, says, wait_long};
 use crate::machine::{Machine, new_password};
+
+const STOP_TAKES: Duration = Duration::from_secs(2);
 
 struct AutoFailover<'a> {
     cluster: &'a Cluster,
@@ -115,8 +120,24 @@ impl Manager for AutoFailover<'_> {
         })
     }
 
+    /// The monitor tells all nodes at once. Here the primary is slow to stop, so it still runs when the standbys act.
     fn switch_over(&mut self, to: usize) {
-        self.run(&["perform", "promotion", "--pgdata", "monitor", "--name", self.machines[to].node.name()]);
+        let primary = self.machines.iter().find(|it| says(&it.node, "select not pg_is_in_recovery()"));
+        let keeper = primary.expect("a primary").node.postmaster().parent().pause();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                thread::sleep(STOP_TAKES);
+                keeper.resume();
+            });
+            self.run(&[
+                "perform",
+                "promotion",
+                "--pgdata",
+                "monitor",
+                "--name",
+                self.machines[to].node.name(),
+            ]);
+        });
     }
 
     /// pg_autoctl ends the node's crash recovery with a smart shutdown, which an idle session would hold up
