@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use slotguard_tests::{Cluster, Node, free_ports};
+use slotguard_tests::{Cluster, Node, Process, free_ports};
 
 use crate::drill::{Drill, Manager, says, wait_long};
 use crate::machine::{Machine, new_password};
@@ -123,11 +123,15 @@ impl Manager for AutoFailover<'_> {
     /// The monitor tells all nodes at once. Here the primary is slow to stop, so it still runs when the standbys act.
     fn switch_over(&mut self, to: usize) {
         let primary = self.machines.iter().find(|it| says(&it.node, "select not pg_is_in_recovery()"));
-        let keeper = primary.expect("a primary").node.postmaster().parent().pause();
+        let postmaster = primary.expect("a primary").node.backend("checkpointer").parent();
+        // Both of pg_autoctl's services. If one reports just as the switchover begins, the monitor of 2.0 can tell the
+        // primary to go on alone, which loses acknowledged commits.
+        let services =
+            Vec::from_iter(postmaster.parent().parent().children().into_iter().map(Process::pause));
         thread::scope(|scope| {
             scope.spawn(|| {
                 thread::sleep(STOP_TAKES);
-                keeper.resume();
+                drop(services);
             });
             self.run(&[
                 "perform",
