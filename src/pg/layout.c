@@ -33,7 +33,8 @@ slot_matches(void)
 	int			index;
 
 	ReplicationSlotCtl = (ReplicationSlotCtlData *) slots;
-	max_replication_slots = lengthof(slots);
+	/* A server with assertions wants the entry within the array, also if its own entries are smaller. */
+	max_replication_slots = ROOM * lengthof(slots);
 	index = ReplicationSlotIndex(&slots[lengthof(slots) - 1]);
 	ReplicationSlotCtl = real;
 	max_replication_slots = limit;
