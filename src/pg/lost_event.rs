@@ -37,6 +37,11 @@ const _: () = {
     assert!(tail::RECORD_LINK_AT == offset_of!(pg_sys::XLogRecord, xl_prev));
     assert!(tail::RECORD_MANAGER_AT == offset_of!(pg_sys::XLogRecord, xl_rmid));
     assert!(tail::TRANSACTION_MANAGER as u32 == RmgrIds::RM_XACT_ID);
+    assert!(tail::RECORD_HEADER_SIZE == size_of::<pg_sys::XLogRecord>());
+    assert!(tail::SHORT_DATA_ID as u32 == pg_sys::XLR_BLOCK_ID_DATA_SHORT);
+    assert!(tail::LONG_DATA_ID as u32 == pg_sys::XLR_BLOCK_ID_DATA_LONG);
+    assert!(tail::ORIGIN_ID as u32 == pg_sys::XLR_BLOCK_ID_ORIGIN);
+    assert!(tail::TOP_XID_ID as u32 == pg_sys::XLR_BLOCK_ID_TOPLEVEL_XID);
     assert!(tail::RECORD_ALIGNMENT == pg_sys::MAXIMUM_ALIGNOF as usize);
 };
 

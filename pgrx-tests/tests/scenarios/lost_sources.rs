@@ -151,6 +151,26 @@ fn an_unfinished_last_record_is_no_damage_before_or_after_crash_recovery() {
 }
 
 #[test]
+fn a_commit_record_that_a_crash_has_cut_short_is_no_lost_commit() {
+    let cluster = Cluster::new();
+    let pair @ Pair { a, b, .. } = &Pair::new(&cluster, &[]);
+    switch_segment(a);
+    pair.cut();
+    let mut session = a.connect();
+    // Its record lists them all, and so is longer than a page.
+    session.sql(format!("begin; {}", "savepoint p; insert into u values (1); release p;".repeat(2500)));
+    let commit = a.insert_lsn();
+    session.sql("commit");
+    let (file, next_page) = (a.wal_file(commit), (commit.0 % SEGMENT / 8192 + 1) * 8192);
+    let wal = pair.fail_over();
+    let mut bytes = fs::read(wal.join(&file)).unwrap();
+    bytes[next_page as usize..].fill(0);
+    fs::write(wal.join(file), bytes).unwrap();
+
+    assert_eq!(tables(b, &wal), [""; 0]);
+}
+
+#[test]
 fn the_archive_serves_and_may_lack_the_end() {
     let cluster = Cluster::new();
     let archive = Archive::new(&cluster, "archive");

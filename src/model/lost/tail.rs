@@ -12,6 +12,11 @@ pub const RECORD_LINK_AT: usize = 8;
 pub const RECORD_MANAGER_AT: usize = 17;
 pub const TRANSACTION_MANAGER: u8 = 1;
 pub const RECORD_ALIGNMENT: usize = 8;
+pub const RECORD_HEADER_SIZE: usize = 24;
+pub const SHORT_DATA_ID: u8 = 255;
+pub const LONG_DATA_ID: u8 = 254;
+pub const ORIGIN_ID: u8 = 253;
+pub const TOP_XID_ID: u8 = 252;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Page {
@@ -76,10 +81,25 @@ impl Rest {
     /// which would hide the rest of this page.
     pub fn of_unfinished(rest: &[u8], start: Lsn) -> Rest {
         match Rest::of(rest, start, start) {
-            Rest::Unknown if rest.get(RECORD_MANAGER_AT) != Some(&TRANSACTION_MANAGER) => Rest::Nothing,
+            Rest::Unknown if !may_be_whole_commit(rest) => Rest::Nothing,
             other => other,
         }
     }
+}
+
+/// Whether the record that `rest` begins with may be a commit that ends within it. Its data has a length of its own.
+fn may_be_whole_commit(rest: &[u8]) -> bool {
+    let mut at = RECORD_HEADER_SIZE;
+    let end = loop {
+        match rest.get(at).copied() {
+            Some(ORIGIN_ID) => at += 3,
+            Some(TOP_XID_ID) => at += 5,
+            Some(SHORT_DATA_ID) => break rest.get(at + 1).map(|&length| at + 2 + usize::from(length)),
+            Some(LONG_DATA_ID) => break u32_at(rest, at + 1).map(|length| at + 5 + length as usize),
+            other => break other.map(|_| at),
+        }
+    };
+    rest.get(RECORD_MANAGER_AT) == Some(&TRANSACTION_MANAGER) && end.is_some_and(|end| end <= rest.len())
 }
 
 fn is_zero(bytes: &[u8]) -> bool {
@@ -100,6 +120,22 @@ mod tests {
         assert_eq!(judge(&page(5 << 20)), Page::Written(Timeline(2)));
         assert_eq!([judge(&page(3 << 20)), judge(&page(16384)), judge(&[0; 16])], [Page::Unused; 3]);
         assert_eq!([judge(&page(6 << 20)), judge(&page(8192)), judge(&[1; 16])], [Page::Garbage; 3]);
+    }
+
+    #[test]
+    fn a_commit_is_unfinished_only_if_its_data_runs_on_too() {
+        let judge = |headers: &[u8], room: usize| {
+            let mut rest = [&[1; RECORD_HEADER_SIZE], headers].concat();
+            rest.resize(room, 0);
+            Rest::of_unfinished(&rest, Lsn(1000))
+        };
+        let long = [&[TOP_XID_ID, 0, 0, 0, 0, LONG_DATA_ID][..], &300u32.to_ne_bytes()].concat();
+        let with_origin = [ORIGIN_ID, 1, 0, SHORT_DATA_ID, 20];
+        for (headers, size) in [(&[SHORT_DATA_ID, 20][..], 46), (&with_origin, 49), (&long, 334)] {
+            assert!((1..size).all(|room| judge(headers, room) == Rest::Nothing), "{headers:?}");
+            assert_eq!(judge(headers, size), Rest::Unknown);
+        }
+        assert_eq!(judge(&[7], 100), Rest::Unknown);
     }
 
     #[test]
