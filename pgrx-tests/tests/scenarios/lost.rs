@@ -4,7 +4,7 @@
 
 use std::fs;
 
-use slotguard_tests::{Cluster, Lsn, Shutdown};
+use slotguard_tests::{Cluster, Lsn, Shutdown, wait_until};
 
 use crate::lost_fixtures::{Pair, assert_refused, call, copy_of, list, tables};
 use crate::wal_files::{segment_names, switch_segment};
@@ -145,6 +145,27 @@ fn a_transaction_from_before_the_fork_has_all_its_tables() {
 }
 
 /// pg_class names no file of pg_attribute, so nothing is left to say whose the file was.
+#[test]
+fn a_table_has_its_name_though_a_segment_ends_between_its_file_and_its_row_in_pg_class() {
+    let cluster = Cluster::new();
+    let pair @ Pair { a, b, .. } = &Pair::new(&cluster, &[]);
+    let (mut blocker, mut creator) = (a.connect(), a.connect());
+    blocker.sql("begin; lock pg_type in share mode");
+    std::thread::scope(|scope| {
+        scope.spawn(|| creator.sql("begin; create table passing (id int); insert into passing values (1)"));
+        wait_until("the creation waits", || a.get("select exists (select from pg_locks where not granted)"));
+        switch_segment(a);
+        blocker.sql("rollback");
+    });
+    pair.cut();
+    creator.sql("drop table passing; commit");
+    let wal = pair.fail_over();
+    // Until then, its dead row has the name.
+    b.sql("vacuum pg_class");
+
+    assert_eq!(tables(b, &wal), ["public.passing"]);
+}
+
 #[test]
 fn a_catalog_that_is_rewritten_under_a_transaction_is_no_unknown_table() {
     let cluster = Cluster::new();

@@ -130,6 +130,11 @@ impl Changes {
         self.unowned.contains_key(&xid.0)
     }
 
+    /// Whether it wants that of any transaction.
+    pub fn awaits_classes(&self) -> bool {
+        !self.unowned.is_empty()
+    }
+
     /// `class` is any inserted row, read as if it were of pg_class. A new relation's OID is its file's number.
     pub fn note_class(&mut self, xid: Xid, lsn: Lsn, class: Class) {
         let Some(&file) = self.unowned.get(&xid.0) else { return };

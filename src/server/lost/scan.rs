@@ -102,7 +102,8 @@ impl Scan {
                 if end.database == Some(database)
                     && !self.changes.has_all_of(top)
                     && !self.is_at_oldest
-                    && let Err(problem) = read_back(&self.wal, &mut self.changes, &mut self.noted_from, top)
+                    && let Err(problem) =
+                        read_back(&self.wal, &mut self.changes, &mut self.noted_from, lsn, top)
                 {
                     self.is_at_oldest = true;
                     problem::tables_unknown(top, problem).warning();
@@ -185,15 +186,21 @@ fn record_before(wal: &Rc<OldWal>, limit: Lsn) -> Result<Lsn, Problem> {
     }
 }
 
-/// Adds earlier WAL to `changes`, until that has all of `xid`, or as far as there is any.
+/// Adds earlier WAL to `changes`, until that has all of `xid`, or as far as there is any. `xid` commits at `commit`.
 ///
 /// The first pass only finds where to begin. Were segments added one by one, backwards, each would leave behind
 /// the transactions that end in the next.
-fn read_back(wal: &Rc<OldWal>, changes: &mut Changes, noted_from: &mut Lsn, xid: Xid) -> Result<(), Problem> {
+fn read_back(
+    wal: &Rc<OldWal>,
+    changes: &mut Changes,
+    noted_from: &mut Lsn,
+    commit: Lsn,
+    xid: Xid,
+) -> Result<(), Problem> {
     let mut start = *noted_from;
     let mut step_back = || {
         let earlier = record_before(wal, wal::before_page_header(start.0))?;
-        let is_enough = read_range(wal, earlier, start)?.has_all_of(xid);
+        let is_enough = read_range(wal, earlier, start, start)?.has_all_of(xid);
         start = earlier;
         Ok(is_enough)
     };
@@ -203,20 +210,23 @@ fn read_back(wal: &Rc<OldWal>, changes: &mut Changes, noted_from: &mut Lsn, xid:
             done => break done.map(drop),
         }
     };
-    changes.prepend(read_range(wal, start, *noted_from)?);
+    changes.prepend(read_range(wal, start, *noted_from, commit)?);
     *noted_from = start;
     outcome
 }
 
-fn read_range(wal: &Rc<OldWal>, from: Lsn, until: Lsn) -> Result<Changes, Problem> {
+/// The owner of a file that has been created by `until` may show only after that, and is looked for up to `limit`.
+fn read_range(wal: &Rc<OldWal>, from: Lsn, until: Lsn, limit: Lsn) -> Result<Changes, Problem> {
     let mut changes = Changes::new(relations::current_database());
-    let mut reader = Reader::over(wal.clone(), from, wal::before_page_header(until.0));
+    let mut reader = Reader::over(wal.clone(), from, wal::before_page_header(limit.0));
     loop {
         wait::check_for_interrupts();
         match reader.read() {
+            Ok(Some(record)) if record.start >= until && !changes.awaits_classes() => return Ok(changes),
+            Ok(Some(record)) if record.start >= until && !changes.awaits_class(record.xid()) => {}
             Ok(Some(record)) if note_row(&mut changes, &record) => {}
             Ok(Some(record)) => changes.note(record.xid(), &parse(wal, &record)?),
-            // What is left before `until` is a record that a crash has cut short.
+            // What is left before `limit` is a record that a crash has cut short.
             Ok(None) | Err(ReadError::Incomplete) => return Ok(changes),
             Err(ReadError::Unreadable { segment, problem }) => return Err(wal.take_problem(segment, problem)),
             Err(ReadError::Invalid { segment, problem }) => {
