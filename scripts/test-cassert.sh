@@ -42,5 +42,10 @@ fi
 
 [[ $("$prefix/bin/pg_config" --configure) == *--enable-cassert* ]] || die "the server in $prefix has no assertions"
 if [[ ${1:-} != --build-only ]]; then
+    # The fault that src/engine/prepared_files.rs makes up for fails an assertion there, before slotguard is called.
+    if ((major == 17 || major == 18)); then
+        say "leaving out the scenarios two_phase::a_rewound_node*, at which this major fails an assertion of its own"
+        set -- "$@" --skip two_phase::a_rewound_node
+    fi
     PG_CONFIG=$prefix/bin/pg_config "$root/scripts/scenarios.sh" "$@"
 fi
