@@ -42,6 +42,9 @@ fn claims_leave_the_last_walsender_to_others() {
     let refusal = b.consumer("third").try_start().err().expect("a claim has taken the last walsender");
     assert!(refusal.report().to_string().contains("last walsender"), "{refusal}");
 
+    wait_until("the refused claim's walsender has exited", || {
+        a.get("select count(*) = 3 from pg_stat_replication")
+    });
     let other = a.connect_replication();
     wait_until("one claim gives way", || claims(&a) == 1);
     drop(other);
