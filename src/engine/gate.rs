@@ -208,6 +208,11 @@ pub(crate) fn replace_state(world: &dyn Observer, slot: &mut Slot, state: SlotSt
     slot.state = state;
 }
 
+/// Whether [`replace_state`] has edited `slot` since this process acquired it. It says so once.
+pub(crate) fn was_replaced(world: &dyn Observer, slot: &Slot) -> bool {
+    Some(world.per_slot()[slot.index].early_consumer.swap(0, SeqCst)) == slot.active_pid
+}
+
 /// This process is about to decode from `slot`, which it has acquired. Returns it with its tag.
 /// `may_serve`: a copy on a standby is let through, as the caller will claim the primary's slot.
 pub(crate) fn check_slot(world: &dyn Observer, slot: Slot, may_serve: bool) -> Result<LocalSlot, Refusal> {
@@ -227,7 +232,7 @@ pub(crate) fn check_slot(world: &dyn Observer, slot: Slot, may_serve: bool) -> R
     // If the promotion ends after this look, the checks of a standby apply.
     let in_recovery = world.in_recovery();
     let taken_over = check_taken_over(world, name, is_recorded);
-    let was_early = Some(place.early_consumer.swap(0, SeqCst)) == slot.active_pid;
+    let was_early = was_replaced(world, &slot);
     taken_over?;
     if was_early && !in_recovery {
         return Err(Refusal::NotTakenOver(name));

@@ -245,6 +245,35 @@ fn a_slot_beyond_the_retention_limit_gives_no_stream_without_the_library_and_wor
 }
 
 #[test]
+fn a_consumer_whose_start_fails_just_as_its_slot_is_let_go_is_told_to_try_again() {
+    let cluster = Cluster::new();
+    let (a, b) = guarded_pair(&cluster);
+    b.reload(&[("max_slot_wal_keep_size", "2MB")]);
+    write_segments(&a, 1..=8);
+    sync(&b, &a);
+    b.take_over_from(&a);
+    wait_held(&b, "s", &["retention_limit"]);
+    b.sql("checkpoint");
+    b.configure(&[("max_slot_wal_keep_size", "-1")]);
+    b.restart();
+    wait_held(&b, "s", LACKS_WAL);
+    b.arm("start_failed", "pause");
+
+    let refusal = std::thread::scope(|scope| {
+        let consumer = scope.spawn(|| b.consumer("s").try_start().err());
+        b.wait_hit("start_failed");
+        copy_older_wal(&a, &b);
+        b.wait_ready("s");
+        b.disarm("start_failed");
+        consumer.join().unwrap().expect("the consumer is let in")
+    });
+
+    assert!(refusal.report().message.contains("is not up to date yet"), "{refusal}");
+    b.wait_released("s");
+    assert_eq!(b.consume("s"), Vec::from_iter(1..=8));
+}
+
+#[test]
 fn a_held_slot_does_not_keep_another_from_being_recorded() {
     let cluster = Cluster::new();
     let (a, b) = pair_lacking_the_plugin(&cluster);

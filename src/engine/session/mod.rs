@@ -177,8 +177,15 @@ fn show<T>(node: &dyn Host, name: Name, outcome: Result<T, Refusal>) -> Result<T
 }
 
 /// A held slot has no plugin that could be loaded, so the server fails before its consumer comes to the gate.
-pub fn check_held(node: &dyn Host, name: Name) -> Result<(), Refusal> {
+fn check_held(node: &dyn Host, name: Name) -> Result<(), Refusal> {
     show(node, name, gate::check_taken_over(node, name, false))
+}
+
+/// [`check_held`], once the server has failed at the slot. That may have been let go since.
+pub fn check_failed_start(node: &dyn Host, name: Name) -> Result<(), Refusal> {
+    check_held(node, name)?;
+    let was_early = !node.in_recovery() && node.my_slot().is_some_and(|slot| gate::was_replaced(node, &slot));
+    if was_early { Err(Refusal::NotTakenOver(name)) } else { Ok(()) }
 }
 
 fn awaits_votes(node: &dyn Host) -> bool {

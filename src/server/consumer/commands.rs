@@ -101,8 +101,9 @@ pub fn explain_failed_start(code: PgSqlErrorCode) -> Option<Message> {
     if walsender::is_streaming() {
         return None;
     }
+    NODE.failpoint("start_failed").ok()?;
     let is_synced = || NODE.find_slot(&slot).is_some_and(|slot| slot.synced);
-    match session::check_held(NODE, slot) {
+    match session::check_failed_start(NODE, slot) {
         Err(refusal) => Some(Error::Refused(refusal).message()),
         Ok(()) if code == PgSqlErrorCode::ERRCODE_OBJECT_IN_USE => explain_use(slot),
         Ok(()) if code == PgSqlErrorCode::ERRCODE_UNDEFINED_OBJECT => explain_missing_copy(slot),
