@@ -144,7 +144,6 @@ fn a_transaction_from_before_the_fork_has_all_its_tables() {
     assert!(notices[0].severity == "WARNING" && notices[0].message.contains(&removed), "{notices:?}");
 }
 
-/// pg_class names no file of pg_attribute, so nothing is left to say whose the file was.
 #[test]
 fn a_table_has_its_name_though_a_segment_ends_between_its_file_and_its_row_in_pg_class() {
     let cluster = Cluster::new();
@@ -166,6 +165,28 @@ fn a_table_has_its_name_though_a_segment_ends_between_its_file_and_its_row_in_pg
     assert_eq!(tables(b, &wal), ["public.passing"]);
 }
 
+#[test]
+fn a_table_has_its_name_though_another_lost_commit_comes_between_its_file_and_its_row_in_pg_class() {
+    let cluster = Cluster::new();
+    let pair @ Pair { a, b, .. } = &Pair::new(&cluster, &[]);
+    let (mut blocker, mut creator) = (a.connect(), a.connect());
+    blocker.sql("begin; insert into u values (1); lock pg_type in share mode");
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            creator.sql("begin; create table passing (id int); insert into passing values (1); commit")
+        });
+        wait_until("the creation waits", || a.get("select exists (select from pg_locks where not granted)"));
+        switch_segment(a);
+        a.write([1]);
+        pair.cut();
+        blocker.sql("commit");
+    });
+    let wal = pair.fail_over();
+
+    assert_eq!(tables(b, &wal), ["public.u", "public.passing"]);
+}
+
+/// pg_class names no file of pg_attribute, so nothing is left to say whose the file was.
 #[test]
 fn a_catalog_that_is_rewritten_under_a_transaction_is_no_unknown_table() {
     let cluster = Cluster::new();

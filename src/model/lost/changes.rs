@@ -232,6 +232,7 @@ impl Changes {
         self.gone.append(&mut earlier.gone);
         earlier.open.iter().for_each(|(&xid, targets)| self.open.entry(xid).or_default().add_all(targets));
         self.redefining.extend(earlier.redefining);
+        earlier.unowned.into_iter().for_each(|(xid, file)| _ = self.unowned.entry(xid).or_insert(file));
         for (file, oid) in earlier.new_files {
             if !self.new_files.contains_key(&file) {
                 self.add_file(file, oid, earlier.owners.get(&oid).and_then(|owner| owner.created));
