@@ -49,7 +49,7 @@ impl Members {
             } else if entry.is_connected(cx.now) {
                 return Greeting::Wait(Obstacle::InUse);
             }
-            (entry.connection, entry.heard_at, entry.abstention) = (Some(caller.connection), cx.now, None);
+            (entry.connection, entry.heard_at) = (Some(caller.connection), cx.now);
             self.answered_until = None;
         }
         let election = self.election.as_ref().filter(|election| election.awaits(caller.id));
@@ -151,9 +151,9 @@ impl Members {
                 Err(obstacle) => Answer::Revoke(obstacle),
             };
         };
-        if self.own(caller).is_none() {
-            return Answer::Postpone(Obstacle::Ungreeted);
-        } else if self.mode == Mode::Manual {
+        let Some(own) = self.own(caller) else { return Answer::Postpone(Obstacle::Ungreeted) };
+        own.abstention = None;
+        if self.mode == Mode::Manual {
             return Answer::Postpone(Obstacle::NotAuto);
         }
         if !(entry.seat.is_voter || entry.seat.stays || entry.has_applied) {

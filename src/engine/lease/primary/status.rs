@@ -17,7 +17,7 @@ pub struct MemberStatus {
     pub flushed: Lsn,
     /// It has left or been released, and that has yet to take effect.
     pub is_gone: bool,
-    /// Why it has asked to leave, unless it has connected again since.
+    /// Why it has asked to leave, unless it has asked to join since.
     pub abstention: Option<Abstention>,
     /// When it is overdue, unless it is heard from or catches up.
     pub due_at: Option<Moment>,

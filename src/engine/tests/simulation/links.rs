@@ -187,7 +187,11 @@ impl Cluster {
 
     /// The standby's walreceiver exits in good order, and waits a second for its primary to let it leave.
     pub fn take_leave(&self, at: usize, is_stopping: bool) {
-        let why = if is_stopping { Abstention::ShuttingDown } else { Abstention::Disconnecting };
+        let why = match is_stopping {
+            true => Abstention::ShuttingDown,
+            false if self.once_in("walreceiver_fails", 4) => Abstention::Failing,
+            false => Abstention::Disconnecting,
+        };
         let is_its = |link: &Link| link.standby.0 == at && self.can_receive(link) && self.lives(link.primary);
         for link in self.links.borrow_mut().iter_mut().filter(|link| is_its(link)) {
             let Some(walreceiver) = &mut link.walreceiver else { continue };
