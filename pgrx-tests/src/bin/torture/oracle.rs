@@ -30,7 +30,7 @@ use crate::theft::WOULD_SKIP;
 pub const DIVERGED: &str = "is ahead of the failover";
 const TOO_EARLY: &str = "is not up to date";
 /// What else a subscriber logs when its slot is not to be had.
-const REFUSALS: [&str; 4] = ["is in doubt", "is held", TOO_EARLY, "does not exist"];
+const REFUSALS: [&str; 4] = ["slotguard is in doubt", "is held", TOO_EARLY, "does not exist"];
 
 pub struct Fork {
     pub lsn: Lsn,
