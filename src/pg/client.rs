@@ -125,8 +125,8 @@ pub fn delays_shutdown_checkpoint() -> bool {
 /// progress callback, which calls them once half of wal_sender_timeout has passed without a reply.
 /// For input that must be read now, the timeout is zero during the call.
 pub fn serve(decoding: Decoding<'_>, has_input: bool) {
-    // SAFETY: the context is the one being decoded with, between two records, when nothing depends
-    // on `end_xact`. The callback is the walsender's, and is made for being called at any change.
+    // SAFETY: the context is the one being decoded with, between two records or two messages, when nothing
+    // depends on `end_xact`. The callback is the walsender's, and is made for being called at any change.
     unsafe {
         let context = decoding.context;
         let Some(update) = (*context).update_progress else { return };

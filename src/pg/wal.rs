@@ -86,6 +86,16 @@ pub fn end() -> Lsn {
     Lsn(unsafe { pg_sys::GetFlushRecPtr(std::ptr::null_mut()) })
 }
 
+/// Like [`end`], but with the record that a standby is replaying. Each ROLLBACK PREPARED that pg_xact shows ends by here.
+pub fn end_of_effects() -> Lsn {
+    // SAFETY: reads shared memory under a spinlock.
+    if crate::server::in_recovery() {
+        Lsn(unsafe { pg_sys::GetCurrentReplayRecPtr(std::ptr::null_mut()) })
+    } else {
+        end()
+    }
+}
+
 /// Like [`end`], but always the end of a record. On a primary it flushes what has been logged.
 pub fn end_of_records() -> Lsn {
     if crate::server::in_recovery() {

@@ -55,7 +55,7 @@ pub fn just_before(end: Lsn) -> Lsn {
 
 /// The `Err` is the wait event that shows instead.
 #[track_caller]
-fn at_barrier(node: &Node, process: Process) -> Result<(), Option<String>> {
+pub fn at_barrier(node: &Node, process: Process) -> Result<(), Option<String>> {
     let event: Option<String> =
         node.get(format!("select wait_event from pg_stat_activity where pid = {}", process.pid()));
     if event.as_deref() == Some(BARRIER_WAIT) { Ok(()) } else { Err(event) }

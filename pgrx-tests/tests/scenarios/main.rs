@@ -69,6 +69,7 @@ mod recopy_halfway;
 mod recopy_refusals;
 mod recovery_ends;
 mod repack;
+mod rolled_back;
 mod runbooks;
 mod runbooks_repair;
 mod safeguards;

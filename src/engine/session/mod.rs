@@ -9,6 +9,9 @@
 //! 3. The standbys must have a record of the slot as it is now, and so of step 2.
 //! 4. The standbys must have flushed the WAL record itself: see [`barrier`].
 //!
+//! Decoding looks ahead in one way: it leaves out the changes of a transaction that pg_xact shows as rolled back. So before
+//! the PREPARE of such a one is sent, the caller asks in the same way for the end of the WAL.
+//!
 //! A stream on a standby waits for its primary's word instead ([`serving`](crate::serving)). If its node is promoted, it
 //! begins at step 1.
 

@@ -9,7 +9,7 @@ use slotguard_model::Lsn;
 use slotguard_pg::decoding::{Decoding, DecodingId};
 use slotguard_pg::hooks::decode::{self, Pass};
 use slotguard_pg::hooks::wal_wait;
-use slotguard_pg::{client, slots, wait};
+use slotguard_pg::{client, slots, wait, wal};
 
 use super::barrier::{Wait, Waiter};
 use super::{SESSION, claimed, served, with_session};
@@ -33,12 +33,30 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
             begin(decoding, slot)
         }
     };
+    if !await_clearance(decoding, end) {
+        return false;
+    }
+    let counter = &memory().engine().epoch;
+    let value = counter.load(Relaxed);
+    if has_early_fork {
+        decoding.keep_to(&NODE.history());
+    } else if let Some(up_to) = SESSION.get().unchecked_until(NODE) {
+        decode::set_pass(Some(Pass { decoding: decoding.id(), up_to, counter, value }));
+    }
+    true
+}
+
+/// Waits until the consumer may learn of the WAL up to `end`. Returns false if it has ended its stream meanwhile.
+fn await_clearance(decoding: Decoding<'_>, end: Lsn) -> bool {
     let waiter = if SESSION.get().is_streaming() { Waiter::Streaming(decoding) } else { Waiter::Command };
     let mut wait = Wait::new(waiter);
     loop {
         match with_session(|session| session.before_record(NODE, &mut wait.attempts, end)).or_raise() {
-            Step::Decode => break,
-            Step::Announce(position) => break claimed::announce(decoding, position),
+            Step::Decode => return true,
+            Step::Announce(position) => {
+                claimed::announce(decoding, position);
+                return true;
+            }
             Step::Skip => return false,
             Step::Wait(Awaited::Primary(_)) if served::hears_of(end) => {}
             Step::Wait(awaited) => wait.sleep(&awaited),
@@ -49,14 +67,6 @@ pub fn before_record(decoding: Decoding<'_>, end: Lsn) -> bool {
             }
         }
     }
-    let counter = &memory().engine().epoch;
-    let value = counter.load(Relaxed);
-    if has_early_fork {
-        decoding.keep_to(&NODE.history());
-    } else if let Some(up_to) = SESSION.get().unchecked_until(NODE) {
-        decode::set_pass(Some(Pass { decoding: decoding.id(), up_to, counter, value }));
-    }
-    true
 }
 
 /// Returns whether a timeline in this node's history begins before its parent does.
@@ -71,6 +81,8 @@ fn begin(decoding: Decoding<'_>, slot: slots::Slot) -> bool {
                 .or_raise()
         });
     }
+    // A failover could lose the rollback, and a COMMIT PREPARED would then follow a PREPARE that lacks changes.
+    decoding.before_rolled_back_prepare(|decoding| await_clearance(decoding, wal::end_of_effects()));
     served::prepare(decoding);
     if SESSION.get().is_streaming() {
         wal_wait::watch(decoding);
