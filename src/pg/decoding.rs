@@ -139,39 +139,6 @@ impl<'a> Decoding<'a> {
         WATCHER.set(Some((watcher, unsafe { (&raw mut (*self.context).write).replace(Some(write)) })));
     }
 
-    /// Has `watcher` called before the plugin gets the PREPARE of a transaction that has been rolled back since. The server
-    /// may have left out its changes then. It may wait, and if it returns false the plugin is not called. Once for a context.
-    pub fn before_rolled_back_prepare(self, watcher: fn(Decoding<'_>) -> bool) {
-        type WatcherAndOriginals = (fn(Decoding<'_>) -> bool, [pg_sys::LogicalDecodePrepareCB; 2]);
-        thread_local! {
-            static PREPARE: Cell<Option<WatcherAndOriginals>> = const { Cell::new(None) };
-        }
-        unsafe extern "C-unwind" fn prepare<const WHICH: usize>(
-            context: *mut pg_sys::LogicalDecodingContext,
-            transaction: *mut pg_sys::ReorderBufferTXN,
-            position: u64,
-        ) {
-            let Some((watcher, originals)) = PREPARE.get() else { return };
-            // SAFETY: the server calls this as it would the plugin's callback, and no message has been begun. That callback
-            // goes by `end_xact`, which the watcher's wait clears.
-            unsafe {
-                let ends_transaction = (*context).end_xact;
-                let goes_on =
-                    || !pg_sys::TransactionIdDidAbort((*transaction).xid) || watcher(Decoding::new(context));
-                if pgrx_extern_c_guard(goes_on) {
-                    (*context).end_xact = ends_transaction;
-                    originals[WHICH].inspect(|original| original(context, transaction, position));
-                }
-            }
-        }
-        // SAFETY: the context is live, this process's only one, and has its own copy of the callbacks.
-        let callbacks = unsafe { &mut (*self.context).callbacks };
-        PREPARE.set(Some((watcher, [callbacks.prepare_cb, callbacks.stream_prepare_cb])));
-        // The server has an error for a plugin that lacks one.
-        callbacks.prepare_cb = callbacks.prepare_cb.and(Some(prepare::<0>));
-        callbacks.stream_prepare_cb = callbacks.stream_prepare_cb.and(Some(prepare::<1>));
-    }
-
     /// Calls `ended` when the server frees the context, be it after an error or not.
     pub fn on_end(self, ended: fn(DecodingId)) {
         struct Request {

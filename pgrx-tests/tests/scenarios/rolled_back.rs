@@ -11,13 +11,14 @@ use crate::serving_fixtures::serving_primary;
 
 const NO_TIMEOUTS: [(&str, &str); 2] =
     [("slotguard.failover_window", "1h"), ("slotguard.standby_timeout", "1h")];
+const INSERT: &str = "insert into t values (1)";
 const SLOT: &str = "two_phase";
 
-fn prepare(primary: &Node, standbys: &[&Node], rows: i64) {
+fn prepare(primary: &Node, standbys: &[&Node], work: &str) {
     primary.sql(format!(
         "select pg_create_logical_replication_slot('{SLOT}', 'test_decoding', twophase => true)"
     ));
-    primary.sql(format!("begin; insert into t select generate_series(1, {rows}); prepare transaction 'x'"));
+    primary.sql(format!("begin; {work}; prepare transaction 'x'"));
     for standby in standbys {
         standby.catch_up(primary);
         standby.wait_ready(SLOT);
@@ -30,9 +31,43 @@ fn has(consumer: &Consumer, words: &str) -> bool {
 
 #[test]
 fn a_prepared_transaction_whose_rollback_is_lost_is_delivered_whole() {
+    is_delivered_whole(INSERT);
+}
+
+#[test]
+fn so_is_one_whose_change_is_in_a_subtransaction() {
+    is_delivered_whole(&format!("select pg_logical_emit_message(true, 'first', ''); savepoint p; {INSERT}"));
+}
+
+/// With the table in its caches, the server does not notice the rollback, and the wait lies within its transaction.
+#[test]
+fn a_reload_reaches_a_walsender_that_waits_before_a_prepare() {
     let cluster = Cluster::new();
     let (a, b, link) = leased_pair(&cluster, &NO_TIMEOUTS);
-    prepare(&a, &[&b], 1);
+    a.reload(&[("default_text_search_config", "pg_catalog.english"), ("slotguard.barrier", "b")]);
+    wait_until("b is no member", || {
+        a.get("select not exists (select from slotguard.standbys where detail ~ 'is a member')")
+    });
+    prepare(&a, &[&b], "insert into t values (2)");
+    a.sql("commit prepared 'x'");
+    a.sql(format!("begin; {INSERT}; prepare transaction 'y'"));
+    b.catch_up(&a);
+    cut(&a, &link);
+    a.sql("rollback prepared 'y'");
+    let mut consumer = a.consumer(SLOT).start();
+    read_to_barrier(&a, &mut consumer);
+    assert!(!has(&consumer, "PREPARE TRANSACTION 'y'"));
+
+    a.reload(&[("slotguard.barrier", "")]);
+
+    consumer.read_until("the rollback arrives", |consumer| has(consumer, "ROLLBACK PREPARED 'y'"));
+}
+
+#[track_caller]
+fn is_delivered_whole(work: &str) {
+    let cluster = Cluster::new();
+    let (a, b, link) = leased_pair(&cluster, &NO_TIMEOUTS);
+    prepare(&a, &[&b], work);
     // Its consumer confirms this, and so the PREPARE.
     a.write([2]);
     b.catch_up(&a);
@@ -59,7 +94,7 @@ fn a_streamed_one_is_not_prepared_until_the_standby_has_the_rollback() {
     let cluster = Cluster::new();
     let (a, b, link) = leased_pair(&cluster, &NO_TIMEOUTS);
     a.reload(&[("logical_decoding_work_mem", "64kB")]);
-    prepare(&a, &[&b], 0);
+    prepare(&a, &[&b], "select");
     a.sql("commit prepared 'x'");
     let mut session = a.connect();
     let mut consumer = a.consumer(SLOT).option("stream-changes", "on").start();
@@ -89,7 +124,7 @@ fn a_standby_that_has_replayed_the_rollback_waits_until_its_sibling_has_it() {
     let a = serving_primary(&cluster, &NO_TIMEOUTS);
     let (b, (d, link)) = (cluster.standby("b", &a), cluster.linked_standby("d", &a));
     wait_safe_to_promote(&a, &["b", "d"]);
-    prepare(&a, &[&b, &d], 1);
+    prepare(&a, &[&b, &d], INSERT);
     a.sql("select slotguard.sync()");
     cut(&a, &link);
     a.sql("rollback prepared 'x'");

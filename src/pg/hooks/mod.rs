@@ -13,6 +13,7 @@ pub mod memory;
 pub mod ready;
 pub mod receiver_stream;
 pub mod redo;
+pub mod rolled_back;
 pub mod sql;
 pub mod wal_wait;
 pub mod walreceiver;

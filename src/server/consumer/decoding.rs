@@ -8,7 +8,7 @@ use slotguard_engine::session::barrier::Awaited;
 use slotguard_model::Lsn;
 use slotguard_pg::decoding::{Decoding, DecodingId};
 use slotguard_pg::hooks::decode::{self, Pass};
-use slotguard_pg::hooks::wal_wait;
+use slotguard_pg::hooks::{rolled_back, wal_wait};
 use slotguard_pg::{client, slots, wait, wal};
 
 use super::barrier::{Wait, Waiter};
@@ -82,7 +82,7 @@ fn begin(decoding: Decoding<'_>, slot: slots::Slot) -> bool {
         });
     }
     // A failover could lose the rollback, and a COMMIT PREPARED would then follow a PREPARE that lacks changes.
-    decoding.before_rolled_back_prepare(|decoding| await_clearance(decoding, wal::end_of_effects()));
+    rolled_back::watch(decoding, |decoding| await_clearance(decoding, wal::end_of_effects()));
     served::prepare(decoding);
     if SESSION.get().is_streaming() {
         wal_wait::watch(decoding);
