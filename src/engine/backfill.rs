@@ -110,6 +110,11 @@ impl Backfill {
         self.fetching.take_if(|fetching| fetching.bytes == 0);
     }
 
+    /// Recovery has ended. Its last step restores a segment once more, and the file is missing for a moment meanwhile.
+    pub fn forget_failure(&mut self) {
+        self.failure = None;
+    }
+
     /// Takes the next step toward the restart points in `wanted`, and lowers the anchor's `kept_from` as each
     /// is verified.
     pub fn advance(&mut self, world: &dyn Following, wanted: &[Lsn], anchor: &mut Anchor) -> Activity {

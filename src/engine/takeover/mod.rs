@@ -96,9 +96,10 @@ impl Recovered {
 impl Takeover {
     /// Goes on from where the follower is.
     pub fn after(follower: Follower) -> Takeover {
-        let mut physical = follower.physical;
+        let (mut physical, mut prerequisites) = (follower.physical, follower.prerequisites);
         physical.stop_fetching();
-        Takeover { physical, ..Takeover::new(follower.records, follower.prerequisites) }
+        prerequisites.backfill.forget_failure();
+        Takeover { physical, ..Takeover::new(follower.records, prerequisites) }
     }
 
     /// Starts from what is on disk.
