@@ -51,8 +51,7 @@ impl Timings {
 
     fn figures(self, size: &str) -> Vec<Figure> {
         let figure = |(job, target, [large, small]): (_, _, [Samples; 2])| {
-            Figure::new(format!("{job}, {size}"), "ms", large, target)
-                .against("at a tenth of the size", small)
+            Figure::new(format!("{job}, {size}"), "ms", large, target).against("a tenth of that", small)
         };
         self.0.into_iter().map(figure).collect()
     }
