@@ -88,8 +88,8 @@ pub fn end() -> Lsn {
 
 /// Like [`end`], but with the record that a standby is replaying. Each ROLLBACK PREPARED that pg_xact shows ends by here.
 pub fn end_of_effects() -> Lsn {
-    // SAFETY: reads shared memory under a spinlock.
     if crate::server::in_recovery() {
+        // SAFETY: reads shared memory under a spinlock.
         Lsn(unsafe { pg_sys::GetCurrentReplayRecPtr(std::ptr::null_mut()) })
     } else {
         end()

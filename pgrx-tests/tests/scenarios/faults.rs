@@ -304,6 +304,7 @@ fn the_table_names_every_point_in_the_source() {
     collect_points(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../src"), &mut points);
     // These have nothing to do with a slot's way to its copy.
     let others = [
+        include_str!("held.rs"),
         include_str!("major_upgrade.rs"),
         include_str!("recopy.rs"),
         include_str!("recopy_halfway.rs"),
