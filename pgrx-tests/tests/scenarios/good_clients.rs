@@ -2,7 +2,7 @@
 
 use slotguard_tests::{Cluster, Lsn, Node, Shutdown, wait_until};
 
-use crate::barrier_fixtures::{BARRIER_WAIT, assert_still_withheld};
+use crate::barrier_fixtures::{assert_still_withheld, assert_unanswered};
 use crate::divergence::{read_from, write_past};
 use crate::fixtures::{guarded_pair, sync};
 use crate::lease_fixtures::trio;
@@ -49,10 +49,13 @@ fn after_a_covered_failover_a_client_may_add_to_its_position_but_not_make_one_up
 
 /// Commits 1 and 2, and returns a position between them that the node has handed to nobody.
 fn position_from_a_view(node: &Node) -> Lsn {
+    let last_checkpoint = || node.get::<Lsn>("select checkpoint_lsn from pg_control_checkpoint()");
     node.write([1]);
+    let earlier = last_checkpoint();
     node.sql("checkpoint");
-    let position = node.get("select checkpoint_lsn from pg_control_checkpoint()");
+    let position = last_checkpoint();
     node.write([2]);
+    assert!(position > earlier);
     position
 }
 
@@ -101,15 +104,11 @@ fn an_advance_that_comes_before_the_votes_is_tested_after_them() {
     b.promote();
     let position = position_from_a_view(&b);
 
-    std::thread::scope(|scope| {
-        scope.spawn(|| b.connect().sql(format!("select pg_replication_slot_advance('s', '{position}')")));
-        let waits = format!(
-            "select count(*) = 1 from pg_stat_activity where wait_event = '{BARRIER_WAIT}' and query ~ 'advance'"
-        );
-        wait_until("the advance waits", || b.get(&waits));
-        d.follow(&b);
-    });
+    let mut advance = b.spawn(format!("select pg_replication_slot_advance('s', '{position}')"));
+    assert_unanswered(&b, &mut advance);
+    d.follow(&b);
 
+    advance.finish().unwrap();
     assert_eq!(b.confirmed_flush("s"), position);
 }
 

@@ -220,15 +220,22 @@ fn a_slot_that_would_skip_rows_gives_no_stream_on_a_server_without_the_library()
 }
 
 /// Such a slot does not show its real restart_lsn, so the server cannot tell which WAL it lacks.
-#[test]
-fn a_slot_beyond_the_retention_limit_gives_no_stream_without_the_library_and_works_once_the_limit_is_raised()
-{
-    let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
+/// `b` has taken over from `a`. The slot `s` has the keys 1 to 8, in more WAL than `b` may keep.
+#[track_caller]
+fn failed_over_beyond_the_retention_limit(cluster: &Cluster) -> (Node, Node) {
+    let (a, b) = guarded_pair(cluster);
     b.reload(&[("max_slot_wal_keep_size", "2MB")]);
     write_segments(&a, 1..=8);
     sync(&b, &a);
     b.take_over_from(&a);
+    (a, b)
+}
+
+#[test]
+fn a_slot_beyond_the_retention_limit_gives_no_stream_without_the_library_and_works_once_the_limit_is_raised()
+{
+    let cluster = Cluster::new();
+    let (a, b) = failed_over_beyond_the_retention_limit(&cluster);
     assert_held(&b, "s", &["retention_limit"]);
 
     assert_no_stream_without_the_library(&b);
@@ -247,11 +254,7 @@ fn a_slot_beyond_the_retention_limit_gives_no_stream_without_the_library_and_wor
 #[test]
 fn a_consumer_whose_start_fails_just_as_its_slot_is_let_go_is_told_to_try_again() {
     let cluster = Cluster::new();
-    let (a, b) = guarded_pair(&cluster);
-    b.reload(&[("max_slot_wal_keep_size", "2MB")]);
-    write_segments(&a, 1..=8);
-    sync(&b, &a);
-    b.take_over_from(&a);
+    let (a, b) = failed_over_beyond_the_retention_limit(&cluster);
     wait_held(&b, "s", &["retention_limit"]);
     b.sql("checkpoint");
     b.configure(&[("max_slot_wal_keep_size", "-1")]);
